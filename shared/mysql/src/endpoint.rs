@@ -1,0 +1,202 @@
+//! Where a server is and how to log in. No message quotes a URL, since any part of a bad one may be the password.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Deserializer, de};
+
+use crate::conn::{SslMode, TlsSettings};
+use crate::{Conn, Error};
+
+const DEFAULT_PORT: u16 = 3306;
+const FORM: &str = "write mysql://USER:PASSWORD@HOST:PORT";
+
+#[derive(Clone)]
+pub struct Endpoint {
+    pub(crate) host: String,
+    pub(crate) port: u16,
+    pub(crate) user: String,
+    pub(crate) tls: TlsSettings,
+    password: Vec<u8>,
+    password_file: Option<PathBuf>,
+    /// Shared by clones.
+    logged_in: Arc<AtomicBool>,
+}
+
+impl Endpoint {
+    pub fn parse(url: &str) -> Result<Self, String> {
+        let known = |scheme: &str| ["mysql", "mariadb"].iter().any(|known| scheme.eq_ignore_ascii_case(known));
+        let (_, rest) = (url.trim().split_once("://").filter(|(scheme, _)| known(scheme)))
+            .ok_or_else(|| format!("the URL does not start with mysql://: {FORM}"))?;
+        // A password may hold any character, and a path among the options may hold `@`.
+        let before_options = rest.rfind("?ssl").filter(|&at| rest[..at].contains('@')).unwrap_or(rest.len());
+        let at = rest[..before_options].rfind('@').ok_or_else(|| format!("the URL names no user: {FORM}"))?;
+        let (user, password) = rest[..at].split_once(':').unwrap_or((&rest[..at], ""));
+        if user.is_empty() {
+            return Err(format!("the URL names no user: {FORM}"));
+        }
+        let (address, options) = rest[at + 1..].split_once('?').unwrap_or((&rest[at + 1..], ""));
+        let (host, port) = parse_address(address)?;
+        let loopback = host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        Ok(Self {
+            host: host.into(),
+            port,
+            user: decode(user),
+            tls: parse_options(options, loopback)?,
+            password: percent_decode_str(password).collect(),
+            password_file: None,
+            logged_in: Arc::default(),
+        })
+    }
+
+    /// Starts relative paths at `folder`. A password file replaces the URL's password, and is read on each connect.
+    pub fn with_files(mut self, folder: &Path, password_file: Option<&Path>) -> Self {
+        self.password_file = password_file.map(|path| folder.join(path));
+        for path in [&mut self.tls.ca, &mut self.tls.cert, &mut self.tls.key].into_iter().flatten() {
+            *path = folder.join(&path);
+        }
+        self
+    }
+
+    /// The session speaks utf8mb4, in UTC, with an empty `sql_mode`. Results come in their columns' character sets.
+    pub async fn connect(&self) -> Result<Conn, Error> {
+        let conn = Conn::open(self).await?;
+        self.logged_in.store(true, Ordering::Relaxed);
+        Ok(conn)
+    }
+
+    pub(crate) async fn password(&self) -> Result<Vec<u8>, Error> {
+        let Some(path) = &self.password_file else { return Ok(self.password.clone()) };
+        match tokio::fs::read(path).await {
+            Ok(contents) => Ok(first_line(&contents).to_vec()),
+            Err(error) => Err(self.refused(None, format!("cannot read the password_file {}: {error}", path.display()))),
+        }
+    }
+
+    pub(crate) fn refused(&self, code: Option<u16>, reason: impl Into<String>) -> Error {
+        let worked_before = self.logged_in.load(Ordering::Relaxed);
+        Error::Login { server: self.to_string(), code, reason: reason.into(), worked_before }
+    }
+}
+
+fn decode(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().into()
+}
+
+/// Without the byte order mark and line ending that editors add.
+fn first_line(contents: &[u8]) -> &[u8] {
+    let text = contents.strip_prefix("\u{feff}".as_bytes()).unwrap_or(contents);
+    text.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default()
+}
+
+fn parse_address(address: &str) -> Result<(&str, u16), String> {
+    let address = address.trim_end_matches('/');
+    if address.contains('/') {
+        return Err("the URL names a database: leave it out, and choose tables with a pattern such as `shop.*`".into());
+    }
+    let (host, port) = match address.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+        Some(bracketed) => bracketed,
+        None => address.split_at(address.find(':').unwrap_or(address.len())),
+    };
+    if host.is_empty() || !host.chars().all(|c| c.is_alphanumeric() || ".-_:".contains(c)) {
+        return Err(format!("the URL has no valid host: {FORM}"));
+    }
+    if port.is_empty() {
+        return Ok((host, DEFAULT_PORT));
+    }
+    let port = port.strip_prefix(':').and_then(|port| port.parse().ok()).filter(|&port| port != 0);
+    Ok((host, port.ok_or_else(|| format!("the URL's port is not a number from 1 to 65535: {FORM}"))?))
+}
+
+fn parse_options(options: &str, loopback: bool) -> Result<TlsSettings, String> {
+    let (mut mode, mut ca, mut cert, mut key) = (None, None, None, None);
+    for option in options.split('&').filter(|option| !option.is_empty()) {
+        let (name, value) = option.split_once('=').unwrap_or((option, ""));
+        match name.to_ascii_lowercase().replace('_', "-").as_str() {
+            "ssl-mode" => mode = Some(value.parse()?),
+            "ssl-ca" => ca = Some(decode(value).into()),
+            "ssl-cert" => cert = Some(decode(value).into()),
+            "ssl-key" => key = Some(decode(value).into()),
+            _ => return Err("the URL has an unknown option: it takes ssl-mode, ssl-ca, ssl-cert and ssl-key".into()),
+        }
+    }
+    let mode = match mode {
+        Some(mode) => mode,
+        None if ca.is_some() => SslMode::VerifyCa,
+        None if loopback && cert.is_none() => SslMode::Disabled,
+        None => SslMode::Required,
+    };
+    if mode >= SslMode::VerifyCa && ca.is_none() {
+        return Err("this ssl-mode needs ssl-ca=FILE in the URL: the server's CA, or the system's bundle".into());
+    }
+    if cert.is_some() != key.is_some() {
+        return Err("the URL needs both ssl-cert and ssl-key, or neither".into());
+    }
+    Ok(TlsSettings { mode, ca, cert, key })
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { user, host, port, .. } = self;
+        if host.contains(':') {
+            write!(f, "mysql://{user}@[{host}]:{port}")
+        } else {
+            write!(f, "mysql://{user}@{host}:{port}")
+        }
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl<'de> Deserialize<'de> for Endpoint {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::parse(&String::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn passwords_may_be_raw_or_encoded() {
+        for (written, meant) in [("p@ss/w:o?r#d", "p@ss/w:o?r#d"), ("a%40b%25", "a@b%"), ("100%", "100%"), ("", "")] {
+            let endpoint = Endpoint::parse(&format!("mysql://me:{written}@db:3307/?ssl-ca=a@b.pem")).unwrap();
+            assert_eq!(endpoint.password, meant.as_bytes());
+            assert_eq!(format!("{endpoint:?}"), "mysql://me@db:3307");
+            assert_eq!(endpoint.with_files(Path::new("/etc"), None).tls.ca, Some("/etc/a@b.pem".into()));
+        }
+    }
+
+    #[test]
+    fn only_loopback_is_plain_by_default() {
+        let mode = |rest: &str| Endpoint::parse(&format!("mysql://me@{rest}")).unwrap().tls.mode;
+        assert_eq!(["localhost", "127.0.0.2:1", "[::1]:3306"].map(mode), [SslMode::Disabled; 3]);
+        assert_eq!(["db", "10.0.0.1", "localhost?ssl-mode=Required"].map(mode), [SslMode::Required; 3]);
+        assert_eq!(mode("db?ssl-mode=DISABLED"), SslMode::Disabled);
+        assert_eq!(mode("localhost?ssl-ca=ca.pem"), SslMode::VerifyCa);
+    }
+
+    #[test]
+    fn errors_never_show_the_password() {
+        let tails = ["", "@", "@db:x", "@db/shop", "@db?x=1", "@db?ssl-mode=x", "@db?ssl-mode=verify_ca", "@[::1"];
+        for url in tails.map(|tail| format!("mysql://me:hunter2{tail}")).into_iter().chain(["me:hunter2@db".into()]) {
+            assert!(!Endpoint::parse(&url).unwrap_err().contains("hunter2"), "{url}");
+        }
+    }
+
+    #[test]
+    fn a_password_file_may_come_from_any_editor() {
+        for contents in [" pass word", " pass word\n", "\u{feff} pass word\r\n\r\n"] {
+            assert_eq!(first_line(contents.as_bytes()), b" pass word");
+        }
+    }
+}
