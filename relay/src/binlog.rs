@@ -1,0 +1,29 @@
+//! The binlog from a position on, as frames of committed transactions.
+//!
+//! `dump → event → assembler → framer`, driven by `reader`. Only `dump`, `origin` and `reader` touch the network.
+
+mod assembler;
+mod changes;
+mod dump;
+mod event;
+mod framer;
+mod origin;
+mod payload;
+mod reader;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod transaction;
+
+use std::sync::Arc;
+
+pub use reader::Reader;
+use rowbus_model::{Scope, TxId};
+
+/// What a reader passes on.
+#[derive(Debug, Clone)]
+pub struct Filter {
+    pub tables: Scope,
+    /// Transactions that go stale where they would halt.
+    pub skip: Arc<[TxId]>,
+}

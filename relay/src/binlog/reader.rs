@@ -1,0 +1,204 @@
+//! One connection's worth of frames.
+//!
+//! A frame closes when it is full, or when nothing more is readable. An empty socket alone does not prove that: under
+//! a backlog this reader outruns the source, so it keeps filling while it is behind the source's last known position.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use rowbus_model::{Fault, Frame, Point, Position};
+use rowbus_mysql::Conn;
+use rowbus_net::Refusal;
+
+use super::assembler::Assembler;
+use super::event::{Checksums, code};
+use super::origin::Origin;
+use super::payload::Payload;
+use super::{Filter, dump};
+use crate::points;
+use crate::source::{Source, promptly};
+
+/// Other tasks get a turn after this much input.
+const TURN_BYTES: usize = 256 << 10;
+
+/// Finished transactions do not wait for more input than this, which may be filtered out or one huge transaction.
+const MAX_INPUT_PER_FRAME: usize = 4 << 20;
+
+/// After this many heartbeats from one place, what has not come is not going to.
+const IDLE_HEARTBEATS: u32 = 3;
+
+pub struct Reader {
+    conn: Conn,
+    source: Arc<Source>,
+    checksums: Checksums,
+    assembler: Assembler,
+    /// The answer to the request, until it is taken.
+    first_packet: Option<Bytes>,
+    has_sent_a_frame: bool,
+    input_since_frame: usize,
+    input_since_turn: usize,
+    /// The place that the last heartbeat named, and how many in a row have found this reader behind.
+    idle: (u32, u32),
+    /// Told after the frames that came before it.
+    failure: Option<Refusal>,
+}
+
+impl Reader {
+    pub async fn open(source: Arc<Source>, filter: Filter, mut from: Position) -> Result<Self, Refusal> {
+        source.admit(&from.point).await?;
+        let earlier = match (&from.resume, &from.last) {
+            (Some(resume), _) => Some((**resume).clone()),
+            (None, Some(last)) => points::before(&from.point, &last.id),
+            (None, None) => None,
+        };
+        if let Some(earlier) = earlier {
+            match Self::open_at(&source, &filter, &from, &earlier).await {
+                Err(Refusal::Purged) => from.resume = None,
+                opened => return opened,
+            }
+        }
+        Self::open_at(&source, &filter, &from, &from.point).await
+    }
+
+    async fn open_at(source: &Arc<Source>, filter: &Filter, from: &Position, start: &Point) -> Result<Self, Refusal> {
+        let start = dump::reachable(start);
+        let mut conn = source.connect().await?;
+        let origin = promptly(Origin::ask(&mut conn)).await?;
+        let first = promptly(dump::start(&mut conn, &start)).await?;
+        Ok(Self {
+            assembler: Assembler::new(from.clone(), start, filter.clone(), origin),
+            conn,
+            source: source.clone(),
+            checksums: Checksums::new(),
+            first_packet: Some(first),
+            has_sent_a_frame: false,
+            input_since_frame: 0,
+            input_since_turn: 0,
+            idle: (0, 0),
+            failure: None,
+        })
+    }
+
+    /// The first frame, which may be empty, comes as soon as the source is known to hold the starting position.
+    /// Not cancel-safe.
+    pub async fn next(&mut self) -> Result<Frame, Refusal> {
+        let mut frame = match self.failure.take() {
+            Some(failure) => return Err(failure),
+            None => match self.read_frame().await {
+                Ok(frame) => frame,
+                Err(failure) => {
+                    let Some(frame) = self.assembler.framer.flush() else { return Err(failure) };
+                    self.failure = Some(failure);
+                    frame
+                }
+            },
+        };
+        self.has_sent_a_frame = true;
+        self.input_since_frame = 0;
+        // A session can set its own time, and MariaDB logs that as the time of the commit.
+        frame.as_of = frame.as_of.min(self.source.now());
+        Ok(frame)
+    }
+
+    async fn read_frame(&mut self) -> Result<Frame, Refusal> {
+        loop {
+            if let Some(frame) = self.assembler.framer.next_full()? {
+                return Ok(frame);
+            }
+            if !self.has_sent_a_frame && !self.assembler.is_rereading() {
+                return Ok(self.assembler.framer.close());
+            }
+            if self.input_since_frame > MAX_INPUT_PER_FRAME {
+                self.input_since_frame = 0;
+                if let Some(frame) = self.assembler.framer.flush() {
+                    return Ok(frame);
+                }
+            }
+            let packet = match self.readable()? {
+                Some(packet) => packet,
+                None => match self.flush_when_drained() {
+                    Some(frame) => return Ok(frame),
+                    None => self.wait_for_packet().await?,
+                },
+            };
+            self.take(&packet).await?;
+        }
+    }
+
+    fn readable(&mut self) -> Result<Option<Bytes>, Refusal> {
+        match self.first_packet.take() {
+            Some(packet) => Ok(Some(packet)),
+            None => self.conn.try_packet().map_err(dump::refusal),
+        }
+    }
+
+    /// A large event on a slow link takes long too, but is not silence.
+    async fn wait_for_packet(&mut self) -> Result<Bytes, Refusal> {
+        loop {
+            let unread = self.conn.unread_bytes();
+            match promptly(self.conn.packet().map(Ok::<_, Fault>)).await {
+                Ok(packet) => return packet.map_err(dump::refusal),
+                Err(silence) if self.conn.unread_bytes() == unread => return Err(silence.into()),
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn is_behind(&self) -> bool {
+        self.source.latest().is_some_and(|head| !self.assembler.framer.position().point.covers(&head.point))
+    }
+
+    fn flush_when_drained(&mut self) -> Option<Frame> {
+        if !self.assembler.is_between_transactions() || self.is_behind() {
+            return None;
+        }
+        let mut frame = self.assembler.framer.flush()?;
+        if matches!(frame.after.point, Point::Maria(_)) {
+            // MariaDB logs whole seconds. Nothing more is readable, so the commit was as late in its second as can be.
+            frame.as_of += 999_999;
+        }
+        Some(frame)
+    }
+
+    async fn take(&mut self, packet: &[u8]) -> Result<(), Refusal> {
+        let [0, bytes @ ..] = packet else { return Err(Fault::retry("the source stopped sending its binlog").into()) };
+        let event = self.checksums.verify(bytes)?;
+        if matches!(event.code, code::HEARTBEAT | code::HEARTBEAT_V2) {
+            return self.note_heartbeat(event.end);
+        }
+        self.idle.1 = 0;
+        self.assembler.locate(&event);
+        if event.code != code::TRANSACTION_PAYLOAD {
+            self.assembler.take(&event)?;
+            self.count_input(bytes.len()).await;
+            return Ok(());
+        }
+        let mut payload = Payload::open(event.body)?;
+        while let Some(event) = payload.next_event()? {
+            self.assembler.take(&event)?;
+            self.count_input(event.body.len()).await;
+        }
+        Ok(())
+    }
+
+    async fn count_input(&mut self, bytes: usize) {
+        self.input_since_frame += bytes;
+        self.input_since_turn += bytes;
+        if self.input_since_turn > TURN_BYTES {
+            self.input_since_turn = 0;
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// A source's position can move with no event, as when `gtid_purged` is set. Only a new dump is told so.
+    fn note_heartbeat(&mut self, place: u32) -> Result<(), Refusal> {
+        let stuck = self.idle.0 == place && (self.is_behind() || self.assembler.is_rereading());
+        self.idle = (place, if stuck { self.idle.1 + 1 } else { 0 });
+        if self.idle.1 < IDLE_HEARTBEATS {
+            return Ok(());
+        }
+        let position = self.assembler.framer.position();
+        Err(Fault::retry(format!("the source's binlog has stopped at `{position}`, short of what it committed")).into())
+    }
+}
