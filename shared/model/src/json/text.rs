@@ -24,7 +24,7 @@ impl fmt::Display for Json {
             Self::DateTime(civil) | Self::Timestamp(civil) => write!(f, "\"{}\"", civil.date_time(6)),
             Self::Opaque { mysql_type, bytes } => {
                 let lines = bytes.chunks(BASE64_LINE_BYTES).map(|line| base64_simd::STANDARD.encode_to_string(line));
-                write!(f, "\"base64:type{mysql_type}:{}\"", lines.collect::<Vec<_>>().join("\n"))
+                write!(f, "\"base64:type{mysql_type}:{}\"", lines.collect::<Vec<_>>().join("\\n"))
             }
             Self::Array(items) => {
                 f.write_char('[')?;
