@@ -90,7 +90,7 @@ fn describe(
         let kind = types::decode(code, &mut metadata).ok_or_else(|| {
             Fault::halt(format!(
                 "column {name} is stored in a format that rowbus cannot read (type {code}). If it is a date, time or \
-                 decimal from an old server, convert it with `ALTER TABLE .. FORCE`; else leave the table out of `tables`"
+                 decimal from an old server, convert it with `ALTER TABLE .. FORCE`; else leave it out of `tables`"
             ))
         })?;
         let nullable = bit(nullable, index);

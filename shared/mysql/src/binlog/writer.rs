@@ -2,6 +2,11 @@
 //!
 //! The server matches columns by position and checks next to nothing. So a writer is made from the target's own
 //! definition, refuses a value that its column cannot hold, and exists only for tables where the outcome is exact.
+//!
+//! One `BINLOG` can hold many statements of events, but it must come last in a script: its answer says that no more
+//! results follow, even when they do. On MariaDB it also stops the session's clock, until `SET timestamp = DEFAULT`.
+
+use std::time::UNIX_EPOCH;
 
 use rowbus_model::row::cells;
 use rowbus_model::schema::{Generated, Index};
@@ -35,7 +40,7 @@ type Pair<'r> = (&'r [u8], &'r [u8]);
 pub struct EventWriter {
     name: TableName,
     columns: Vec<Column>,
-    first_event_type: u8,
+    vendor: Vendor,
     /// The whole event.
     table_map: Vec<u8>,
     /// All but the virtual columns.
@@ -106,7 +111,7 @@ impl EventWriter {
         Some(Self {
             name: name.clone(),
             columns: columns.clone(),
-            first_event_type: if server.vendor == Vendor::MariaDb { VERSION_1 } else { VERSION_2 },
+            vendor: server.vendor,
             table_map,
             stored: bitmap(&is_stored),
             lookup: bitmap(&|at| if has_primary { key.contains(&at) } else { is_stored(at) }),
@@ -189,10 +194,16 @@ impl EventWriter {
     }
 
     fn start_rows(&self, out: &mut Vec<u8>, operation: Operation, is_last: bool) -> usize {
-        let start = start_event(out, self.first_event_type + operation as u8);
+        let version = if self.vendor == Vendor::MariaDb { VERSION_1 } else { VERSION_2 };
+        let start = start_event(out, version + operation as u8);
+        // The time becomes the session's clock, and goes into the target's binlog. Only MySQL takes zero for now.
+        if self.vendor == Vendor::MariaDb {
+            let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32;
+            out[start..start + 4].copy_from_slice(&now.to_le_bytes());
+        }
         put_little(out, TABLE_ID, 6);
         put_little(out, (FOREIGN_KEY_CHECKS_OFF | if is_last { STATEMENT_END } else { 0 }).into(), 2);
-        if self.first_event_type == VERSION_2 {
+        if version == VERSION_2 {
             // The length of the extra data, which counts itself.
             put_little(out, 2, 2);
         }
@@ -230,7 +241,7 @@ impl EventWriter {
     }
 }
 
-/// The time is zero, since any other would stay on as the session's clock.
+/// Its time is zero.
 fn start_event(out: &mut Vec<u8>, event_type: u8) -> usize {
     let start = out.len();
     out.extend_from_slice(&[0, 0, 0, 0, event_type]);
@@ -251,12 +262,15 @@ fn suits(table: &Definition) -> bool {
     };
     // MariaDB notes a compressed column or an old temporal format in a comment after the type.
     let has_own_format = |sql_type: &str| sql_type.ends_with("*/");
-    // MySQL compares documents by value, so of two rows it may take the one with 1.0 for the one with 1.
-    let is_ambiguous = table.key().is_empty() && table.columns.iter().any(|column| column.kind == Kind::Json);
+    let has = |kind| table.columns.iter().any(|column| column.kind == kind);
+    // When whole rows are compared, MySQL takes a document with 1.0 for one with 1, and MariaDB wants virtual values.
+    let is_found = table.indexes.iter().any(Index::is_primary)
+        || (table.virtual_columns().is_empty() && !(has(Kind::Json) && table.key().is_empty()));
     table.engine.eq_ignore_ascii_case("InnoDB")
+        && is_found
+        && !has(Kind::Vector)
         && !table.indexes.iter().any(is_computed)
         && !table.details.iter().any(|detail| has_own_format(&detail.sql_type))
-        && !is_ambiguous
 }
 
 fn has_generated_key(table: &Definition) -> bool {

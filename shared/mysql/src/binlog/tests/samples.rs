@@ -25,7 +25,6 @@ pub fn kind(random: &mut Rng) -> Kind {
         Kind::Set { members: random.u8(1..=64) },
         Kind::Json,
         Kind::Geometry,
-        Kind::Vector,
     ];
     random.choice(kinds).unwrap()
 }
