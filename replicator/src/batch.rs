@@ -1,0 +1,150 @@
+//! Turns waiting row changes into a few ordered steps for each lane.
+//!
+//! Changes merge into one net change for each key. Then:
+//! - A change to any unique value is a delete and an insert, and deletes go first, so no write meets a value that
+//!   has not moved away yet, and none can evict another row.
+//! - A change that cascades is not merged. The tables tied to it are brought up to date first, so that the target
+//!   cascades to the rows that the source did.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rowbus_model::{Row, TxId};
+use rowbus_model::frame::FRAME_BYTES;
+use rowbus_model::merge::{CountedMerge, KeyedMerge, Net};
+
+use crate::layout::Place;
+use crate::target::Table;
+
+#[derive(Debug, Clone)]
+pub enum Write {
+    Delete(Vec<Row>),
+    /// Before and after. No unique value differs.
+    Update(Vec<(Row, Row)>),
+    Insert(Vec<Row>),
+    /// One delete or update, with foreign keys checked.
+    Cascade(Row, Option<Row>),
+}
+
+#[derive(Debug, Clone)]
+pub struct Step {
+    pub table: Arc<Table>,
+    pub write: Write,
+}
+
+impl Step {
+    pub fn rows(&self) -> usize {
+        match &self.write {
+            Write::Delete(rows) | Write::Insert(rows) => rows.len(),
+            Write::Update(pairs) => pairs.len(),
+            Write::Cascade(..) => 1,
+        }
+    }
+}
+
+/// The net changes to one table.
+#[derive(Debug)]
+pub struct Merge {
+    table: Arc<Table>,
+    keyed: KeyedMerge,
+    counted: CountedMerge,
+}
+
+impl Merge {
+    pub fn new(table: Arc<Table>) -> Self {
+        Self { table, keyed: KeyedMerge::default(), counted: CountedMerge::default() }
+    }
+
+    pub fn add(&mut self, before: Option<Row>, after: Option<Row>) {
+        match self.table.key.as_slice() {
+            [] => self.counted.add(before, after),
+            key => self.keyed.add(key, before, after),
+        }
+    }
+
+    pub fn into_steps(self) -> impl Iterator<Item = Step> {
+        let (mut deletes, mut updates, mut inserts) = (Vec::new(), Vec::new(), Vec::new());
+        for (_, Net { before, after }) in self.keyed.into_sorted() {
+            match (before, after) {
+                (before, after) if before == after => {}
+                (Some(before), Some(after)) if !self.table.moves_unique_value(&before, &after) => {
+                    updates.push((before, after));
+                }
+                (before, after) => {
+                    deletes.extend(before);
+                    inserts.extend(after);
+                }
+            }
+        }
+        for (row, copies) in self.counted.into_sorted() {
+            let rows = if copies < 0 { &mut deletes } else { &mut inserts };
+            rows.extend(std::iter::repeat_n(row, copies.unsigned_abs() as usize));
+        }
+        let writes = [Write::Delete(deletes), Write::Update(updates), Write::Insert(inserts)];
+        writes.into_iter().map(move |write| Step { table: self.table.clone(), write }).filter(|step| step.rows() > 0)
+    }
+}
+
+/// One lane's share of a batch.
+#[derive(Debug, Default)]
+pub struct Share {
+    steps: Vec<Step>,
+    /// By group and table.
+    merging: BTreeMap<(usize, usize), Merge>,
+}
+
+impl Share {
+    pub fn merge(&mut self, place: &Place, before: Option<Row>, after: Option<Row>) {
+        self.merging.entry((place.group, place.id)).or_insert_with(|| Merge::new(place.table.clone())).add(before, after);
+    }
+
+    pub fn cascade(&mut self, place: &Place, before: Row, after: Option<Row>) {
+        let tied = self.merging.extract_if((place.group, 0)..=(place.group, usize::MAX), |_, _| true);
+        self.steps.extend(tied.flat_map(|(_, merge)| merge.into_steps()));
+        self.steps.push(Step { table: place.table.clone(), write: Write::Cascade(before, after) });
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.steps.is_empty() && self.merging.is_empty()
+    }
+
+    pub fn into_steps(mut self) -> Vec<Step> {
+        self.steps.extend(self.merging.into_values().flat_map(Merge::into_steps));
+        self.steps
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub shares: Vec<Share>,
+    /// Those that gave it rows, and the last of them.
+    pub transactions: usize,
+    pub last: Option<TxId>,
+    pub rows: usize,
+    /// Of the frames that its rows keep in memory.
+    pub frame_bytes: usize,
+    pub cannot_roll_back: bool,
+}
+
+impl Batch {
+    /// Up to three are in memory at once.
+    const MAX_BYTES: usize = 80 << 20;
+    const BYTES_TO_MERGE_A_ROW: usize = 200;
+
+    pub fn new(lanes: usize) -> Self {
+        Self { shares: std::iter::repeat_with(Share::default).take(lanes).collect(), ..Self::default() }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.frame_bytes + self.rows * Self::BYTES_TO_MERGE_A_ROW >= Self::MAX_BYTES
+    }
+
+    /// Such a batch takes next to no memory, and no time at the target but for its commit.
+    pub fn is_small(&self) -> bool {
+        self.rows <= 64 && self.frame_bytes <= 2 * FRAME_BYTES
+    }
+
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::new(self.shares.len()))
+    }
+}

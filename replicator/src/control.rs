@@ -1,0 +1,135 @@
+//! The commands that a replicator answers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rowbus_model::{Fault, Patterns, Point, Result, Scope, Selection, TableName, TxId};
+use rowbus_net::{Against, Answer, Command, Commands, Origin, Report, State, async_trait};
+
+use crate::board::{Board, Order, Replicator};
+use crate::target::read_state;
+use crate::verify::verify;
+
+/// An upstream may halt on a transaction that a caller is waiting for.
+const HALT_POLL: Duration = Duration::from_millis(250);
+
+pub struct Control(pub Arc<Replicator>);
+
+#[async_trait]
+impl Commands for Control {
+    async fn command(&self, command: Command) -> Result<Answer> {
+        match command {
+            Command::Wait => self.wait().await?,
+            Command::Resume if self.0.board.borrow().halt.is_some() => self.restart(None),
+            Command::Resume => {}
+            Command::Skip { at } => self.skip(&at).await?,
+            Command::Resync { tables } => self.resync(tables).await?,
+            Command::Verify { tables, against, repair } => {
+                return self.verify(tables, against, repair).await.map(Answer::Verified);
+            }
+            Command::Compact => return Err(Fault::halt("this address is a replicator's, not a Snapshot's")),
+        }
+        Ok(Answer::Done)
+    }
+}
+
+impl Control {
+    fn restart(&self, order: Option<Order>) {
+        self.0.reporter.set_state(State::Starting);
+        self.0.board.send_modify(|board| {
+            board.orders.extend(order);
+            (board.halt, board.complete) = (None, None);
+        });
+        self.0.restart.notify_one();
+    }
+
+    /// Returns once `done`, or fails at a halt.
+    async fn watch(&self, done: impl Fn(&Board) -> bool) -> Result<()> {
+        let mut board = self.0.board.subscribe();
+        let trouble = |board: &Board| {
+            let own = board.halt.as_ref().map(|halt| format!("replicator {} is halted: {}", self.0.name, halt.reason));
+            own.map(Fault::Halt).or_else(|| board.copy_trouble.clone().filter(Fault::is_halt))
+        };
+        let ended = board.wait_for(|board| done(board) || trouble(board).is_some()).await;
+        ended.ok().and_then(|board| trouble(&board)).map_or(Ok(()), Err)
+    }
+
+    async fn wait(&self) -> Result<()> {
+        self.watch(|_| true).await?;
+        let head = self.0.upstreams.fresh_head().await?;
+        let position = head.position.ok_or_else(|| Fault::retry("the source's position is not known yet"))?;
+        let arrived = self.watch(|board| {
+            let complete = board.complete.as_ref().is_some_and(|complete| complete.covers(&position));
+            complete && board.orders.is_empty() && board.carried.covers(&head.carried)
+        });
+        let upstream_halted = async {
+            loop {
+                tokio::time::sleep(HALT_POLL).await;
+                if let Some(reason) = self.0.upstreams.halted().await {
+                    return Err(Fault::Halt(reason));
+                }
+            }
+        };
+        tokio::select! {
+            arrived = arrived => arrived,
+            halted = upstream_halted => halted,
+        }
+    }
+
+    async fn skip(&self, at: &str) -> Result<()> {
+        let halt = self.0.board.borrow().halt.clone();
+        let Some((id, reason)) = halt.and_then(|halt| Some((halt.at?, halt.reason))) else {
+            return Err(Fault::halt(format!("replicator {} is not halted at a transaction", self.0.name)));
+        };
+        let point = |text: &str| text.parse::<Point>().ok();
+        let shown = self.0.reporter.status().position;
+        if at.parse::<TxId>().ok().as_ref() != Some(&id) && (point(at).is_none() || point(at) != shown.as_deref().and_then(point)) {
+            return Err(Fault::halt(format!("replicator {} is halted at {id}, not at {at}", self.0.name)));
+        }
+        self.restart(Some(Order::Skip { id, reason }));
+        // It may well halt again on the next transaction, which does not undo the skip.
+        let outcome = self.watch(|board| board.orders.is_empty()).await;
+        outcome.or_else(|fault| if self.0.board.borrow().orders.is_empty() { Ok(()) } else { Err(fault) })
+    }
+
+    async fn resync(&self, patterns: Option<Patterns>) -> Result<()> {
+        let tables = patterns.map(|patterns| Selection::from(Scope::from(patterns)));
+        if let Some(tables) = &tables {
+            let stored = read_state(&self.0.target, &mut self.0.target.connect().await?).await?.unwrap_or_default();
+            if !stored.ledger.followed().any(|(name, _)| tables.matches(name)) {
+                return Err(Fault::halt("--tables matches no table that this replicator follows"));
+            }
+        }
+        self.mend(tables, self.0.origin()).await
+    }
+
+    async fn mend(&self, tables: Option<Selection>, origin: Origin) -> Result<()> {
+        self.restart(Some(Order::Resync { tables, origin }));
+        self.watch(|board| board.orders.is_empty()).await?;
+        self.wait().await
+    }
+
+    async fn verify(&self, patterns: Option<Patterns>, against: Against, repair: bool) -> Result<Report> {
+        let origin = match against {
+            Against::Source if self.0.upstreams.has_relays() => Origin::Relay,
+            Against::Snapshot if self.0.upstreams.has_snapshots() => Origin::Snapshot,
+            Against::Source => return Err(Fault::halt("this replicator has no Relay: use `--against snapshot`")),
+            Against::Snapshot => return Err(Fault::halt("this replicator has no Snapshot: use `--against source`")),
+        };
+        let (position, mut tables) = verify(&self.0, patterns, origin).await?;
+        let unequal = tables.iter().filter(|(_, report)| !report.is_equal());
+        let unequal: Vec<TableName> = unequal.map(|(name, _)| name.clone()).collect();
+        let repaired = repair && !unequal.is_empty();
+        if repaired {
+            self.mend(Some(unequal.iter().cloned().collect()), origin).await?;
+            let board = self.0.board.borrow();
+            for (name, report) in tables.iter_mut().filter(|(_, report)| !report.is_equal()) {
+                report.rows_written = board.rows_written.get(name).copied().unwrap_or_default();
+                report.not_compared = None;
+            }
+        } else if repair && self.0.board.borrow().halt.is_some() {
+            self.restart(None);
+        }
+        Ok(Report { position: position.to_string(), tables: tables.into_values().collect(), repaired })
+    }
+}

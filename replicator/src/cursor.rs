@@ -1,0 +1,90 @@
+//! Reads frames as single transactions, dropping those that its position already contains.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use rowbus_model::{Fault, Frame, FrameReader, Position, Result, Stamp, Transaction};
+use rowbus_net::Tier;
+
+/// How far the stream has been read, and how old that was.
+#[derive(Debug, Clone)]
+pub struct Mark {
+    pub position: Position,
+    /// When the source was at the position, by our clock. It is measured against the source's, so skew cancels out.
+    pub current_at: Option<Instant>,
+}
+
+pub struct Cursor {
+    pub position: Position,
+    pub tier: Tier,
+    /// Some fragments of a transaction have been taken, and not its last.
+    pub inside: bool,
+    reader: FrameReader,
+    queue: VecDeque<Transaction>,
+    frame: Option<Frame>,
+    as_of: u64,
+    /// The source's clock and ours, when the frame arrived.
+    clocks: Option<(u64, Instant)>,
+}
+
+impl Cursor {
+    pub fn new(position: Position) -> Self {
+        let (reader, queue) = (FrameReader::default(), VecDeque::new());
+        Self { position, tier: Tier::Relay, inside: false, reader, queue, frame: None, as_of: 0, clocks: None }
+    }
+
+    /// The previous frame must have been used up.
+    pub fn accept(&mut self, frame: Frame, tier: Tier, source_now: u64) -> Result<()> {
+        if self.inside && frame.part == 0 {
+            return match frame.body.is_empty() {
+                true => Ok(()),
+                false => Err(Fault::retry("the feed was cut inside a large transaction, which starts again")),
+            };
+        }
+        self.queue = self.reader.read(&frame)?.into();
+        self.queue.retain(|transaction| !self.position.contains(&transaction.stamp.id));
+        self.clocks = (source_now != 0).then(|| (source_now, Instant::now()));
+        (self.tier, self.frame) = (tier, Some(frame));
+        self.close_frame();
+        Ok(())
+    }
+
+    pub fn peek(&self) -> Option<&Transaction> {
+        self.queue.front()
+    }
+
+    /// Whether the next transaction is the first fragment of a large one.
+    pub fn opens(&self) -> bool {
+        !self.inside && self.frame.as_ref().is_some_and(|frame| frame.open)
+    }
+
+    /// Follow it with [`pass`](Self::pass), once it has been dealt with.
+    pub fn take(&mut self) -> Option<Transaction> {
+        self.queue.pop_front()
+    }
+
+    pub fn pass(&mut self, stamp: &Stamp) {
+        self.inside = self.frame.as_ref().is_some_and(|frame| frame.open);
+        if !self.inside {
+            self.position.advance(stamp);
+            self.as_of = stamp.committed_at;
+        }
+        self.close_frame();
+    }
+
+    fn close_frame(&mut self) {
+        if let Some(frame) = self.frame.take_if(|_| self.queue.is_empty())
+            && !frame.open
+            && frame.after.covers(&self.position)
+        {
+            (self.position, self.as_of) = (frame.after, frame.as_of);
+        }
+    }
+
+    pub fn mark(&self) -> Mark {
+        let current_at = self.clocks.filter(|_| self.as_of != 0).and_then(|(source_now, ours)| {
+            ours.checked_sub(Duration::from_micros(source_now.saturating_sub(self.as_of)))
+        });
+        Mark { position: self.position.clone(), current_at }
+    }
+}

@@ -1,0 +1,154 @@
+//! Decides, for each change of a transaction, whether the target needs it and which lane takes it.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use rowbus_model::row::{self, cell};
+use rowbus_model::{Change, Position, Result, Row, RowChange, Shape, Stale, TableName, Transaction};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::batch::Batch;
+use crate::layout::{Layout, Place};
+use crate::ledger::{Ledger, Route, Standing};
+use crate::target::Adapter;
+
+struct Binding {
+    place: Place,
+    route: Route,
+    adapter: Adapter,
+}
+
+/// By the shape's address, which the shape beside it keeps from being reused, and by the side of the split.
+type Bindings = HashMap<(usize, bool), (Arc<Shape>, Option<Binding>)>;
+
+pub struct Router {
+    bindings: Bindings,
+    /// Each lane's checkpoint, while they differ.
+    pub floors: Vec<Position>,
+}
+
+impl Router {
+    const MAX_BINDINGS: usize = 50_000;
+
+    pub fn new(floors: Vec<Position>) -> Self {
+        Self { bindings: Bindings::default(), floors }
+    }
+
+    /// Call it when the ledger or the layout has changed.
+    pub fn forget(&mut self) {
+        self.bindings.clear();
+    }
+
+    /// The tables that the transaction changes in a way that its rows do not show, or that are not known to exist.
+    pub fn spoiled(&self, transaction: &Transaction, ledger: &Ledger, layout: &Layout) -> Spoiled {
+        let split = ledger.split_at(&transaction.stamp.id);
+        let mut spoiled = Spoiled::default();
+        for change in &transaction.changes {
+            match change {
+                Change::Row(row) if self.bindings.contains_key(&(address(&row.shape), split.is_some())) => {}
+                Change::Row(row) => {
+                    let name = &row.shape.name;
+                    if ledger.standing(name, split) == Standing::Absent && spoiled.tables.last() != Some(name) {
+                        spoiled.tables.push(name.clone());
+                    }
+                }
+                Change::Stale(Stale::All) => spoiled.all = true,
+                Change::Stale(Stale::Table(name)) => spoiled.tables.push(name.clone()),
+                Change::Outside(outside) => spoiled.tables.extend(layout.reached_by(outside, ledger)),
+                Change::Ddl(_) => {}
+            }
+        }
+        spoiled.tables.retain(|name| matches!(ledger.standing(name, split), Standing::Live | Standing::Absent));
+        spoiled
+    }
+
+    /// Finds the target's table for each of the transaction's rows. The error names the first that does not fit.
+    pub fn check(&mut self, transaction: &Transaction, ledger: &Ledger, layout: &Layout) -> Result<(), String> {
+        if self.bindings.len() > Self::MAX_BINDINGS {
+            self.forget();
+        }
+        let split = ledger.split_at(&transaction.stamp.id);
+        let mut outcome = Ok(());
+        for change in &transaction.changes {
+            let Change::Row(RowChange { shape, .. }) = change else { continue };
+            self.bindings.entry((address(shape), split.is_some())).or_insert_with(|| {
+                let live = ledger.standing(&shape.name, split) == Standing::Live;
+                let binding = live.then(|| bind(shape, ledger, layout)).transpose().unwrap_or_else(|misfit| {
+                    outcome = outcome.clone().and(Err(misfit));
+                    None
+                });
+                (shape.clone(), binding)
+            });
+        }
+        outcome
+    }
+
+    /// Adds to the batch the rows for which [`check`](Self::check) found a table.
+    pub fn route(&self, transaction: Transaction, ledger: &Ledger, batch: &mut Batch) -> Result<()> {
+        let id = &transaction.stamp.id;
+        let in_split = ledger.split_at(id).is_some();
+        let needs = |lane: usize| self.floors.get(lane).is_none_or(|floor| !floor.contains(id));
+        for change in transaction.changes {
+            let Change::Row(RowChange { shape, before, after, cascades }) = change else { continue };
+            let Some((_, Some(binding))) = self.bindings.get(&(address(&shape), in_split)) else { continue };
+            let Binding { place, route, adapter } = binding;
+            let before = before.map(|row| adapter.adapt(row)).transpose()?;
+            let after = after.map(|row| adapter.adapt(row)).transpose()?;
+            let lanes = batch.shares.len();
+            let lane_of = |row: &Row| match *route {
+                Route::Lane(lane) => lane % lanes,
+                Route::Spread => spread(row, &place.table.key, lanes),
+            };
+            let (from, to) = (before.as_ref().map(lane_of), after.as_ref().map(lane_of));
+            let Some(lane) = from.or(to) else { continue };
+            match (before, to) {
+                (before, Some(to)) if to != lane => {
+                    needs(lane).then(|| batch.shares[lane].merge(place, before, None));
+                    needs(to).then(|| batch.shares[to].merge(place, None, after));
+                }
+                _ if !needs(lane) => continue,
+                (Some(before), _) if cascades && fires_cascade(place, &before, after.as_ref()) => {
+                    batch.shares[lane].cascade(place, before, after);
+                }
+                (before, _) => batch.shares[lane].merge(place, before, after),
+            }
+            batch.rows += 1;
+            batch.cannot_roll_back |= !place.table.definition.transactional;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Spoiled {
+    pub tables: Vec<TableName>,
+    pub all: bool,
+}
+
+fn address(shape: &Arc<Shape>) -> usize {
+    Arc::as_ptr(shape) as usize
+}
+
+fn bind(shape: &Shape, ledger: &Ledger, layout: &Layout) -> Result<Binding, String> {
+    let name = &shape.name;
+    let (Some(place), Some(entry)) = (layout.place(name), ledger.get(name)) else {
+        return Err(format!("the target has drifted: it has no table {name}"));
+    };
+    let adapter = Adapter::new(&shape.columns, &place.table)
+        .map_err(|why| format!("the target has drifted: {name} {why}"))?;
+    Ok(Binding { place: place.clone(), route: entry.route, adapter })
+}
+
+fn fires_cascade(place: &Place, before: &Row, after: Option<&Row>) -> bool {
+    match after {
+        None => place.cascades_on_delete,
+        Some(after) => place.cascading_columns.iter().any(|&at| cell(before, at) != cell(after, at)),
+    }
+}
+
+/// Checkpoints rest on this function: changing it needs a new format. It leaves the key's last byte out, so that
+/// neighbours share a lane and lanes seldom meet on a page.
+fn spread(row: &[u8], key: &[usize], lanes: usize) -> usize {
+    let key = row::key(row, key);
+    (xxh3_64(&key[..key.len().saturating_sub(1)]) % lanes as u64) as usize
+}

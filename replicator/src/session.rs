@@ -1,0 +1,306 @@
+//! One spell as the target's owner.
+//!
+//! The loop moves transactions from the feed into a batch, and hands the batch over as soon as a lane is idle: small
+//! and prompt when the target keeps up, large when it does not. Its awkward cases:
+//!
+//! - A transaction in fragments starts a batch of its own, and the lanes commit nothing until its end.
+//! - DDL, the end of a copy and a hold need every lane idle and at one position: see [`Session::level`].
+//! - After a crash the lanes' checkpoints differ. They keep their old routes until the stream has passed them all.
+//! - When the target refuses a batch, the next sessions take smaller ones, until one transaction and one row are left.
+
+mod copying;
+mod ddl;
+mod start;
+mod streaming;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use copying::{Copying, Stage};
+use rowbus_model::{Fault, Position, TableName, TxId};
+use rowbus_net::{Event, Feed, Origin, State};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::batch::Batch;
+use crate::board::{Hold, Replicator};
+use crate::cursor::{Cursor, Mark};
+use crate::lanes::Lanes;
+use crate::layout::Layout;
+use crate::ledger::Ledger;
+use crate::router::Router;
+use crate::target::{Catalog, Store};
+
+const TICK: Duration = Duration::from_millis(500);
+/// With no rows to write, checkpoints are saved this seldom.
+const IDLE_SAVE: Duration = Duration::from_secs(10);
+const BUSY_SAVE: Duration = Duration::from_secs(60);
+
+/// Why a session ended.
+#[derive(Debug)]
+pub enum Stop {
+    /// Start another at once.
+    Again,
+    Fault(Fault),
+    /// The target does not take this transaction.
+    At(TxId, String),
+}
+
+impl<E: Into<Fault>> From<E> for Stop {
+    fn from(error: E) -> Self {
+        Self::Fault(error.into())
+    }
+}
+
+type Step<T = ()> = Result<T, Stop>;
+
+/// What one session leaves to the next.
+#[derive(Default)]
+pub struct Memory {
+    pub made_progress: bool,
+    pub caution: Option<Caution>,
+    /// An operator asked for the next copy, and wants it from here.
+    resync_from: Option<Origin>,
+}
+
+pub struct Caution {
+    transactions_a_batch: usize,
+    until: TxId,
+}
+
+struct Stream {
+    feed: Feed,
+    cursor: Cursor,
+}
+
+/// A [`Hold`] on its way to its position.
+struct Holding {
+    until: Position,
+    arrived: oneshot::Sender<()>,
+    release: oneshot::Receiver<()>,
+}
+
+pub struct Session<'a> {
+    replicator: &'a Arc<Replicator>,
+    memory: &'a mut Memory,
+    store: Store,
+    catalog: Catalog,
+    ledger: Ledger,
+    layout: Layout,
+    router: Router,
+    lanes: Lanes,
+    batch: Batch,
+    /// By tier, in the batch.
+    rows_from: [u64; 3],
+    /// The cursor has moved since the last batch was handed over.
+    moved: bool,
+    /// None while no table is live.
+    stream: Option<Stream>,
+    /// No table is stale.
+    whole: bool,
+    copying: Option<Copying>,
+    holding: Option<Holding>,
+    interruption: Option<Fault>,
+    shown: Option<Result<State, Fault>>,
+    levelled_at: Instant,
+}
+
+enum Wake {
+    Shutdown,
+    Tick,
+    Lane(Result<(), crate::lanes::Refusal>),
+    Copy(rowbus_model::Result<Stage>),
+    Hold(Hold),
+    Feed(rowbus_model::Result<Event>),
+}
+
+impl<'a> Session<'a> {
+    pub async fn run(replicator: &'a Arc<Replicator>, memory: &'a mut Memory, holds: &mut mpsc::Receiver<Hold>) -> Stop {
+        let started = tokio::select! {
+            started = Self::start(replicator, memory) => started,
+            () = replicator.shutdown.cancelled() => Err(Stop::Again),
+        };
+        let ran = async { started?.drive(holds).await };
+        ran.await.err().unwrap_or(Stop::Again)
+    }
+
+    async fn drive(&mut self, holds: &mut mpsc::Receiver<Hold>) -> Step {
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            self.advance().await?;
+            self.show();
+            let between = !self.inside();
+            let may_hold = between && self.whole && self.is_settled() && self.holding.is_none();
+            let hungry = self.stream.as_mut().filter(|stream| stream.cursor.peek().is_none() && !self.batch.is_full());
+            let wake = tokio::select! {
+                biased;
+                () = self.replicator.shutdown.cancelled() => Wake::Shutdown,
+                result = self.lanes.progress() => Wake::Lane(result),
+                Some(stage) = async { Some(self.copying.as_mut()?.next().await) }, if between => Wake::Copy(stage),
+                Some(hold) = holds.recv(), if may_hold => Wake::Hold(hold),
+                _ = ticks.tick() => Wake::Tick,
+                Some(event) = async { Some(hungry?.feed.next().await) } => Wake::Feed(event),
+            };
+            match wake {
+                Wake::Shutdown => return self.save_progress().await,
+                Wake::Tick => self.tick().await?,
+                Wake::Lane(result) => result.map_err(|refusal| self.refused(refusal))?,
+                Wake::Copy(stage) => self.copy_reached(stage?).await?,
+                Wake::Hold(hold) => self.hold(hold).await?,
+                Wake::Feed(event) => self.receive(event?).await?,
+            }
+        }
+    }
+
+    fn position(&self) -> Option<&Position> {
+        self.stream.as_ref().map(|stream| &stream.cursor.position)
+    }
+
+    fn inside(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| stream.cursor.inside)
+    }
+
+    /// Whether every live table is at the stream's position, once the lanes are idle.
+    fn is_settled(&self) -> bool {
+        let header = &self.ledger.header;
+        let passed = |id| self.position().is_some_and(|position| position.contains(id));
+        self.router.floors.is_empty() && header.split.is_none() && header.intent.as_ref().is_none_or(|ddl| passed(&ddl.id))
+    }
+
+    /// Does what has fallen due at the stream's position.
+    async fn attend(&mut self) -> Step {
+        if let Some(Stream { cursor, .. }) = &self.stream {
+            let at = &cursor.position;
+            let lanes_met = !self.router.floors.is_empty() && self.router.floors.iter().all(|floor| at.covers(floor));
+            let split_closed = self.ledger.header.split.as_ref().is_some_and(|split| at.covers(&split.until));
+            let next_is_beyond = |until: &Position| cursor.peek().is_some_and(|next| !until.contains(&next.stamp.id));
+            let held = self.holding.take_if(|hold| at.covers(&hold.until) || next_is_beyond(&hold.until));
+            if lanes_met || split_closed {
+                self.drain().await?;
+                self.router.floors.retain(|_| !lanes_met);
+                self.ledger.header.split.take_if(|_| split_closed);
+                self.rearrange(&[]).await?;
+            }
+            if let Some(Holding { arrived, release, .. }) = held {
+                self.save_progress().await?;
+                arrived.send(()).ok();
+                release.await.ok();
+            }
+        }
+        // A copy could take tables past the position that a hold waits for, so the hold is given up.
+        if !self.whole && self.copying.is_none() && self.is_settled() {
+            self.holding = None;
+            self.drain().await?;
+            self.start_copy();
+        }
+        Ok(())
+    }
+
+    async fn hold(&mut self, Hold { stopped_at, go_to, arrived, release }: Hold) -> Step {
+        self.save_progress().await?;
+        self.position().map(|position| stopped_at.send(position.clone()));
+        self.holding = go_to.await.ok().map(|until| Holding { until, arrived, release });
+        Ok(())
+    }
+
+    async fn tick(&mut self) -> Step {
+        let idle = self.lanes.in_flight() == 0 && self.batch.rows == 0;
+        let unsaved = self.ledger.header.untidy || self.position().is_some_and(|at| !self.lanes.all_saved_at(at));
+        if unsaved && self.levelled_at.elapsed() >= if idle { IDLE_SAVE } else { BUSY_SAVE } {
+            self.save_progress().await?;
+        }
+        Ok(())
+    }
+
+    async fn save_progress(&mut self) -> Step {
+        if self.stream.is_some() && !self.inside() && self.router.floors.is_empty() {
+            self.drain().await?;
+            self.level(self.lanes.count()).await?;
+        }
+        Ok(())
+    }
+
+    /// Saves the ledger, with every lane's checkpoint at the stream's position. The lanes must be drained.
+    async fn level(&mut self, lanes: usize) -> Step {
+        let position = self.stream.as_ref().map(|stream| &stream.cursor.position).filter(|_| self.router.floors.is_empty());
+        let Some(position) = position else { return Ok(self.store.save(&mut self.ledger, None).await?) };
+        self.ledger.header.intent.take_if(|intent| position.contains(&intent.id));
+        self.ledger.header.untidy = false;
+        self.store.save(&mut self.ledger, Some((position, lanes))).await?;
+        if lanes != self.lanes.count() {
+            (self.lanes, self.batch) = (Lanes::start(&self.replicator.target, self.store.epoch, lanes), Batch::new(lanes));
+        }
+        self.lanes.saved_at(position);
+        self.levelled_at = Instant::now();
+        Ok(())
+    }
+
+    /// Reads `changed` from the target again, works out the layout and the routes afresh, and levels.
+    async fn rearrange(&mut self, changed: &[TableName]) -> Step {
+        self.reload(changed).await?;
+        self.replan().await
+    }
+
+    async fn reload(&mut self, changed: &[TableName]) -> Step {
+        let fresh = self.catalog.tables(&mut self.store.conn, changed).await?;
+        let changed: std::collections::BTreeSet<_> = changed.iter().collect();
+        let kept = self.layout.tables().filter(|table| !changed.contains(table.name())).cloned();
+        self.layout = Layout::new(kept.chain(fresh).collect::<Vec<_>>(), &self.ledger);
+        self.router.forget();
+        Ok(())
+    }
+
+    async fn replan(&mut self) -> Step {
+        loop {
+            let unsound = self.layout.unsound(&self.ledger);
+            unsound.iter().for_each(|name| self.layout.mark_stale(&mut self.ledger, name));
+            self.reload(&[]).await?;
+            if unsound.is_empty() {
+                break;
+            }
+        }
+        self.whole = self.ledger.wanted().is_empty();
+        let config = &self.replicator.config;
+        if self.router.floors.is_empty() {
+            self.layout.assign(&mut self.ledger, config.consistency, config.streaming_lanes());
+        }
+        self.level(config.streaming_lanes()).await?;
+        if let Some(mark) = self.stream.as_ref().map(|stream| stream.cursor.mark()) {
+            self.publish(mark, self.is_complete());
+        }
+        Ok(())
+    }
+
+    fn is_complete(&self) -> bool {
+        self.whole && self.ledger.header.split.is_none()
+    }
+
+    fn publish(&mut self, Mark { position, current_at }: Mark, complete: bool) {
+        let Replicator { reporter, board, .. } = &**self.replicator;
+        reporter.set_position(&position);
+        self.memory.caution.take_if(|caution| position.contains(&caution.until));
+        if complete {
+            self.show();
+            current_at.inspect(|current_at| reporter.set_lag(current_at.elapsed()));
+            board.send_modify(|board| board.complete = Some(position));
+        }
+    }
+
+    fn show(&mut self) {
+        let copy_trouble = || self.copying.as_ref().and_then(|_| self.replicator.board.borrow().copy_trouble.clone());
+        let state = match self.interruption.clone().or_else(copy_trouble) {
+            // Another part's halt is no halt of ours: it passes when that part is mended.
+            Some(fault) => Err(Fault::retry(fault.to_string())),
+            None if self.is_complete() => Ok(State::Streaming),
+            None if self.stream.is_none() && !self.copying.as_ref().is_some_and(Copying::reconciles) => Ok(State::Copying),
+            None => Ok(State::Reconciling),
+        };
+        if self.shown.as_ref() != Some(&state) {
+            match &state {
+                Ok(state) => self.replicator.reporter.set_state(*state),
+                Err(fault) => self.replicator.reporter.fault(fault),
+            }
+            self.shown = Some(state);
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! DDL in a session.
+//!
+//! DDL commits by itself, so it runs between two saves of the ledger: one of the intent, with a fingerprint of the
+//! definitions, and one of the outcome. A session that finds only the first works out what happened when it starts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use rowbus_model::{Ddl, Effect, Fault, TableName, TxId};
+
+use super::{Session, Step, Stop};
+use crate::ddl::{Decision, decide};
+use crate::ledger::{Intent, Standing};
+use crate::target::{Table, fingerprint, part_names};
+
+impl Session<'_> {
+    pub(super) async fn run_ddl(&mut self, ddl: &Ddl, id: &TxId) -> Step {
+        let has_run = self.ledger.header.intent.as_ref().is_some_and(|intent| intent.id == *id);
+        // Lanes level before DDL that runs, so DDL that some lane has passed needed nothing.
+        let passed = self.router.floors.iter().any(|floor| floor.contains(id));
+        if has_run || passed || self.inside() {
+            return Ok(());
+        }
+        let split = self.ledger.split_at(id);
+        let behind = |name: &&TableName| matches!(self.ledger.standing(name, split), Standing::Live | Standing::Absent);
+        let mut names: Vec<TableName> = ddl.effect.tables().into_iter().filter(behind).cloned().collect();
+        let mut before = self.catalog.tables(&mut self.store.conn, &names).await?;
+        let taken = before.iter().map(|table| table.name().clone()).collect();
+        let vendor = self.store.conn.server().vendor;
+        let Decision { action, edits, stale, decidable } = decide(ddl, id, &self.ledger, &self.layout, &taken, vendor);
+        let Some(action) = action else { return self.spoil(&stale).await };
+
+        self.drain().await?;
+        if ddl.effect.database().is_some() {
+            // A load would lose its database. It starts again afterwards.
+            self.copying = None;
+            names.extend(edits.iter().map(|(name, _)| name.clone()));
+        }
+        let fingerprint = fingerprint(before.iter().map(|table| &table.definition));
+        let tables = names.iter().chain(&stale).cloned().collect();
+        self.ledger.header.intent = Some(Intent { id: id.clone(), done: false, tables, fingerprint, decidable, edits });
+        self.level(self.lanes.count()).await?;
+
+        let ran = self.store.run_ddl(&action, ddl).await.map_err(|fault| match fault {
+            Fault::Halt(why) => {
+                let subject = names.first().map_or_else(|| ddl.effect.database().unwrap_or_default().into(), TableName::to_string);
+                Stop::At(id.clone(), format!("the target refuses the source's DDL on {subject}: {why}"))
+            }
+            fault => fault.into(),
+        })?;
+        let Some(intent) = self.ledger.header.intent.as_mut().filter(|_| ran) else {
+            self.ledger.header.intent = None;
+            return self.spoil(&names).await;
+        };
+        intent.done = true;
+        std::mem::take(&mut intent.edits).into_iter().for_each(|(name, entry)| self.ledger.set(&name, entry));
+
+        // A child's foreign keys change with its parent's name and columns.
+        let children: BTreeSet<_> = names.iter().flat_map(|name| self.layout.children(name, false)).cloned().collect();
+        if matches!(ddl.effect, Effect::CreateTable { .. }) {
+            before.clear();
+        }
+        let changed: Vec<_> = names.iter().cloned().chain(children).collect();
+        self.reload(&changed).await?;
+        self.note_changes(&ddl.effect, &names, &before)?;
+        stale.iter().for_each(|name| self.layout.mark_stale(&mut self.ledger, name));
+        self.replan().await
+    }
+
+    /// Brings up to date what the ledger says of the tables' indexes and foreign keys.
+    fn note_changes(&mut self, effect: &Effect, names: &[TableName], before: &[Arc<Table>]) -> Step {
+        let before: BTreeMap<_, _> = before.iter().map(|table| (table.name(), &table.definition)).collect();
+        let moves = effect.moves();
+        for name in names {
+            let Some(place) = self.layout.place(name) else {
+                // It became a partition of another table.
+                if matches!(effect, Effect::Alter { .. }) {
+                    self.ledger.set(name, None);
+                }
+                continue;
+            };
+            let (old, new) = (before.get(moves.get(name).unwrap_or(&name)), &place.table.definition);
+            let old_parts = old.map(|old| part_names(old)).transpose()?.unwrap_or_default();
+            let mut parts = part_names(new)?;
+            self.ledger.edit(name, |entry| {
+                parts.retain(|part| !old_parts.contains(part) || entry.inherited.as_ref().is_none_or(|set| set.contains(part)));
+                entry.inherited = Some(parts);
+                entry.cascade_sources.take_if(|_| old.is_none_or(|old| old.foreign_keys != new.foreign_keys));
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,217 @@
+//! The start of a session: take the target over, and square its state with the upstreams and the operator's orders.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use rowbus_model::{Fault, Point, Position, Result, Scope, Selection, TableName};
+use rowbus_mysql::catalog;
+use rowbus_net::{CopyRequest, Head, Origin};
+
+use super::{Memory, Session, Step, Stream};
+use crate::batch::Batch;
+use crate::board::{Order, Replicator};
+use crate::config::Start;
+use crate::cursor::Cursor;
+use crate::lanes::Lanes;
+use crate::layout::Layout;
+use crate::ledger::{Claim, Entry};
+use crate::router::Router;
+use crate::target::{Catalog, Mending, Store, Stored, fingerprint, part_names};
+
+impl Stream {
+    pub fn new(replicator: &Replicator, from: &Position, scope: &Scope) -> Self {
+        Self { feed: replicator.upstreams.feed(from.clone(), scope.clone()), cursor: Cursor::new(from.clone()) }
+    }
+}
+
+impl<'a> Session<'a> {
+    pub(super) async fn start(replicator: &'a Arc<Replicator>, memory: &'a mut Memory) -> Step<Self> {
+        let (mut store, stored) = Store::acquire(&replicator.target).await?;
+        let catalog = Catalog::new(&mut store.conn).await?;
+        let is_new = stored.is_none();
+        let stored = stored.unwrap_or_default();
+        let orders = replicator.board.borrow().orders.clone();
+        let head = replicator.upstreams.carried((!is_new).then_some(&stored.ledger.header.carried)).await?;
+        let starts_over = is_new || orders.iter().any(|order| matches!(order, Order::Resync { tables: None, .. }));
+        check_source(replicator, &store, &head, (!starts_over).then_some(&stored))?;
+
+        let from = stored.span().map(|(least, _)| least.clone());
+        let Stored { mut ledger, checkpoints } = stored;
+        let own = replicator.config.tables.clone().map_or_else(Scope::default, Scope::from);
+        let scope = head.carried.intersect(&own);
+        for (name, _) in ledger.live().filter(|(name, _)| !scope.matches(name)) {
+            tracing::warn!(table = %name, "no longer followed: it is left as it is");
+        }
+        ledger.follow(head.carried.clone(), scope);
+        ledger.header.source = head.source;
+
+        let lanes = if checkpoints.is_empty() { replicator.config.streaming_lanes() } else { checkpoints.len() };
+        let level = checkpoints.iter().all(|checkpoint| Some(checkpoint) == from.as_ref());
+        let mut session = Self {
+            lanes: Lanes::start(&replicator.target, store.epoch, lanes),
+            batch: Batch::new(lanes),
+            router: Router::new(if level { Vec::new() } else { checkpoints }),
+            layout: Layout::default(),
+            rows_from: [0; 3],
+            moved: false,
+            stream: None,
+            whole: false,
+            copying: None,
+            holding: None,
+            interruption: None,
+            shown: None,
+            levelled_at: Instant::now(),
+            replicator,
+            memory,
+            store,
+            catalog,
+            ledger,
+        };
+        let from = if is_new { session.start_without_copy().await? } else { from };
+        if !is_new || from.is_some() {
+            session.resolve_intent().await?;
+            let live: Vec<_> = session.ledger.live().map(|(name, _)| name.clone()).collect();
+            session.reload(&live).await?;
+            session.obey(&orders).await?;
+            session.doubt_untidy_tables();
+            match from.filter(|_| session.ledger.header.listed.is_some()) {
+                Some(from) => session.stream = Some(Stream::new(replicator, &from, &session.ledger.header.scope)),
+                None => session.router.floors.clear(),
+            }
+            session.replan().await?;
+        }
+        replicator.board.send_modify(|board| {
+            board.orders.drain(..orders.len());
+            (board.carried, board.copy_trouble) = (head.carried, None);
+        });
+        Ok(session)
+    }
+
+    async fn obey(&mut self, orders: &[Order]) -> Step {
+        for order in orders {
+            match order {
+                Order::Resync { tables, origin } => {
+                    self.memory.resync_from = Some(*origin);
+                    let Some(tables) = tables else {
+                        self.ledger.mark_all_stale();
+                        continue;
+                    };
+                    let known = self.ledger.followed().map(|(name, _)| name).filter(|name| tables.matches(name));
+                    for name in known.chain(&tables.names).cloned().collect::<Vec<_>>() {
+                        self.layout.mark_stale(&mut self.ledger, &name);
+                    }
+                }
+                Order::Recopy(name) => self.layout.mark_stale(&mut self.ledger, name),
+                Order::Skip { id, reason } => {
+                    self.store.record_skip(id, reason).await?;
+                    self.ledger.header.skip = Some(id.clone());
+                    tracing::warn!(transaction = %id, "skipping, as asked");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn doubt_untidy_tables(&mut self) {
+        if self.ledger.header.untidy {
+            for table in self.layout.tables().filter(|table| !table.definition.transactional) {
+                self.layout.mark_stale(&mut self.ledger, table.name());
+            }
+        }
+    }
+
+    /// Finds out whether DDL that the last session began has run. Where that cannot be told, its tables go stale.
+    async fn resolve_intent(&mut self) -> Step {
+        let Some(mut intent) = self.ledger.header.intent.take_if(|intent| !intent.done) else { return Ok(()) };
+        let tables = self.catalog.tables(&mut self.store.conn, &intent.tables).await?;
+        let ran = fingerprint(tables.iter().map(|table| &table.definition)) != intent.fingerprint;
+        if intent.decidable && ran {
+            intent.edits.drain(..).for_each(|(name, entry)| self.ledger.set(&name, entry));
+            for table in &tables {
+                self.ledger.edit(table.name(), |entry| (entry.cascade_sources, entry.inherited) = (None, None));
+            }
+            intent.done = true;
+            self.ledger.header.intent = Some(intent);
+        } else if !intent.decidable {
+            for (name, entry) in intent.edits.into_iter().filter_map(|(name, entry)| Some((name, entry?))) {
+                self.ledger.edit(&name, |ours| (ours.claim, ours.inherited) = (entry.claim, None));
+            }
+            // Those that cascade with them follow when the layout is checked, or when their copy is.
+            intent.tables.iter().for_each(|name| self.ledger.mark_stale(name));
+        }
+        Ok(())
+    }
+
+    /// For `start = "now"` or a position: takes the target's tables as they are, and returns where to stream from.
+    async fn start_without_copy(&mut self) -> Step<Option<Position>> {
+        let Replicator { config, upstreams, .. } = &**self.replicator;
+        let typed = match config.start.clone() {
+            Start::Copy => return Ok(None),
+            Start::Now => None,
+            Start::At(Point::File { file, offset, .. }) => {
+                Some(Point::File { server: self.ledger.header.source.clone(), file, offset })
+            }
+            Start::At(point) => Some(point),
+        };
+        let tables = Selection::from(self.ledger.header.scope.clone());
+        let (origin, at_least) = match upstreams.has_relays() {
+            true => (Origin::Relay, None),
+            false => (Origin::Snapshot, upstreams.fresh_head().await?.position),
+        };
+        let copy = upstreams.copy(origin, CopyRequest { tables: tables.clone(), at_least, exact: false }).await?;
+        let plan = &copy.plan;
+        if let Some(point) = typed.as_ref().filter(|point| !plan.position.point.covers(point)) {
+            let at = &plan.position;
+            return Err(Fault::halt(format!("`start` is {point}, which the source, at {at}, never reached")).into());
+        }
+
+        let conn = &mut self.store.conn;
+        let present: Vec<TableName> = catalog::tables(conn, &tables).await?.into_iter().map(|(name, _)| name).collect();
+        // A backup may have tables that the source has since renamed or dropped.
+        for name in present.iter().filter(|_| typed.is_some()) {
+            self.ledger.set(name, Some(Entry::live(Claim::None)));
+        }
+        for (source, _) in &plan.tables {
+            Mending::check_support(source, conn.server(), &self.catalog)?;
+        }
+        self.store.create_databases(&plan.databases, &self.catalog, false).await?;
+        let present: std::collections::BTreeSet<_> = present.iter().collect();
+        for (source, _) in &plan.tables {
+            let claim = match (present.contains(&source.name), &typed) {
+                (true, _) => Claim::Adopted,
+                (false, Some(_)) => Claim::None,
+                (false, None) => {
+                    Mending { conn: &mut self.store.conn, source }.create(&source.name, 0, true).await?;
+                    Claim::Created
+                }
+            };
+            let (cascade_sources, inherited) = (Some(source.cascade_sources.clone()), Some(part_names(source)?));
+            let entry = Entry { stale: claim == Claim::None, cascade_sources, inherited, ..Entry::live(claim) };
+            self.ledger.set(&source.name, Some(entry));
+        }
+        self.ledger.header.listed = tables.scope;
+        Ok(Some(typed.map_or_else(|| plan.position.clone(), Position::from)))
+    }
+}
+
+fn check_source(replicator: &Replicator, store: &Store, head: &Head, stored: Option<&Stored>) -> Result<()> {
+    if head.source.is_empty() {
+        return Err(Fault::retry(head.halted.clone().unwrap_or_else(|| "no upstream has reached the source yet".into())));
+    }
+    if head.source == store.conn.server().identity {
+        return Err(Fault::halt("the target is the source itself: point `target` at another server"));
+    }
+    let Some(stored) = stored.filter(|stored| stored.ledger.header.source != head.source) else { return Ok(()) };
+    // GTIDs name their servers, so a replica that was promoted shows that it has the same history.
+    if let (Some((Position { point: Point::Gtid(ours), .. }, _)), Some(Position { point: Point::Gtid(theirs), .. })) =
+        (stored.span(), &head.position)
+        && ours.ranges().any(|(source, ranges)| ranges.iter().any(|range| theirs.contains(source, range.0)))
+    {
+        return Ok(());
+    }
+    Err(Fault::halt(format!(
+        "the target was last written by a bus of this name from another source ({}, not {}). Give this bus another \
+         `name`, or run `rowbus resync {}` to make the target equal to this source",
+        stored.ledger.header.source, head.source, replicator.name
+    )))
+}

@@ -1,0 +1,215 @@
+//! Compares the target with an exact copy, while both go on being written.
+//!
+//! The stream is held, a copy is opened at some later position, the stream is taken to just there, and a view is
+//! opened on the target. From then on both sides stand still, and the stream goes on. The view's own checkpoints say
+//! where it is: if that is short of the copy, as at a halt, the changes in between are undone on the copy's side.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rowbus_model::merge::Net;
+use rowbus_model::row::cells;
+use rowbus_model::{Change, Fault, Patterns, Position, Result, Selection, TableName};
+use rowbus_net::{CopyRequest, Difference, Event, Origin, RowDifference, TableReport};
+use tokio::sync::oneshot;
+
+use crate::batch::{Batch, Write};
+use crate::board::{Hold, Replicator};
+use crate::cursor::Cursor;
+use crate::diff::{Differences, Wanted};
+use crate::layout::Layout;
+use crate::ledger::{Claim, Ledger};
+use crate::router::Router;
+use crate::spool::Spool;
+use crate::target::{Catalog, Stored, Table, definition_differences, read_state};
+
+const EXAMPLES_A_TABLE: usize = 1000;
+const EXAMPLES: usize = 20_000;
+
+pub async fn verify(
+    replicator: &Replicator,
+    patterns: Option<Patterns>,
+    origin: Origin,
+) -> Result<(Position, BTreeMap<TableName, TableReport>)> {
+    let Replicator { target, upstreams, .. } = replicator;
+    let mut conn = target.connect().await?;
+    let catalog = Catalog::new(&mut conn).await?;
+    let mut scope = upstreams.carried(None).await?.carried;
+    for patterns in replicator.config.tables.iter().chain(&patterns) {
+        scope = scope.intersect(&patterns.clone().into());
+    }
+    let tables = Selection::from(scope);
+    // A Snapshot would otherwise answer with rows from before the call.
+    let at_least = upstreams.fresh_head().await.ok().and_then(|head| head.position);
+
+    let ((stopped_at, stop), (go_to, goal)) = (oneshot::channel(), oneshot::channel());
+    let ((arrived, arrival), (release, released)) = (oneshot::channel(), oneshot::channel());
+    replicator.holds.send(Hold { stopped_at, go_to: goal, arrived, release: released }).await.ok();
+    let held = match stop.await {
+        Ok(position) => Some(position),
+        Err(_) => read_state(target, &mut conn).await?.and_then(|stored| Some(stored.span()?.1.clone())),
+    };
+    let at_least = match (at_least, held) {
+        (Some(head), Some(held)) if head.covers(&held) => Some(head),
+        (head, held) => held.or(head),
+    };
+    let copy = upstreams.copy(origin, CopyRequest { tables: tables.clone(), at_least, exact: true }).await?;
+    let position = &copy.plan.position;
+    if patterns.is_some() && copy.plan.tables.is_empty() {
+        return Err(Fault::halt("--tables matches no table that this replicator follows"));
+    }
+    go_to.send(position.clone()).ok();
+    arrival.await.ok();
+
+    let mut view = target.view().await?;
+    let stored = read_state(target, &mut view).await?.unwrap_or_default();
+    let mut names: Vec<_> = copy.plan.tables.iter().map(|(source, _)| source.name.clone()).collect();
+    names.extend(stored.ledger.followed().map(|(name, _)| name.clone()));
+    let present = catalog.tables(&mut view, &names).await?;
+    // A table that cannot roll back has no view either, so the stream stays held.
+    let _release = present.iter().any(|t| !t.definition.transactional && tables.matches(t.name())).then_some(release);
+
+    let pending = Pending::read(replicator, &stored, &present, position).await?;
+    let present: BTreeMap<_, _> = present.iter().map(|table| (table.name(), table)).collect();
+    let progress = replicator.reporter.progress(copy.plan.tables.iter().map(|(_, rows)| rows).sum());
+    let (mut reports, mut room) = (BTreeMap::new(), EXAMPLES);
+    for (source, _) in &copy.plan.tables {
+        let mut report = pending.report(&source.name);
+        match present.get(&source.name) {
+            _ if report.not_compared.is_some() => {}
+            None => report.definition.push("the target has no such table".into()),
+            Some(table) => {
+                report.definition = definition_differences(source, &table.definition)?;
+                match Wanted::new(&copy, source, table) {
+                    Ok(wanted) => {
+                        let undo = pending.layout.place(&source.name).map(|place| (&pending.undo, place.id));
+                        let differences = wanted.compare(&mut view, undo, &progress).await?;
+                        describe(&differences, table, &mut report, room.min(EXAMPLES_A_TABLE))?;
+                        room -= report.examples.len();
+                    }
+                    Err(misfit) => report.not_compared = Some(misfit.to_string()),
+                }
+            }
+        }
+        reports.insert(source.name.clone(), report);
+    }
+    for &name in present.keys().filter(|name| tables.matches(name) && stored.ledger.claim(name) != Claim::None) {
+        reports.entry(name.clone()).or_insert_with(|| {
+            let mut report = pending.report(name);
+            report.definition.extend(report.not_compared.is_none().then(|| "the source has no such table".into()));
+            report
+        });
+    }
+    Ok((position.clone(), reports))
+}
+
+fn describe(differences: &Differences, table: &Table, report: &mut TableReport, room: usize) -> Result<()> {
+    report.rows = differences.rows;
+    for bin in 0..differences.bins {
+        for Net { before, after } in differences.in_bin(bin)? {
+            let (kind, count, row) = match (&before, &after) {
+                (Some(_), Some(row)) => (Difference::Changed, &mut report.changed, row),
+                (None, Some(row)) => (Difference::Missing, &mut report.missing, row),
+                (Some(row), None) => (Difference::Extra, &mut report.extra, row),
+                (None, None) => continue,
+            };
+            *count += 1;
+            if report.examples.len() < room {
+                let pairs = before.iter().zip(&after).flat_map(|(before, after)| cells(before).zip(cells(after)));
+                let changed = pairs.zip(&table.definition.columns).filter(|((before, after), _)| before != after);
+                let columns = changed.map(|(_, column)| column.name.clone()).collect();
+                report.examples.push(RowDifference { kind, key: table.describe(row), columns });
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The changes that the copy has and the target is yet to get.
+struct Pending {
+    layout: Layout,
+    /// By the table's id in the layout.
+    undo: Spool,
+    /// Its stale tables are those whose pending changes cannot be undone.
+    after: Ledger,
+    before: Ledger,
+}
+
+impl Pending {
+    async fn read(replicator: &Replicator, stored: &Stored, tables: &[Arc<Table>], until: &Position) -> Result<Self> {
+        let ledger = &stored.ledger;
+        let layout = Layout::new(tables.iter().cloned(), ledger);
+        let mut pending = Self { layout, undo: Spool::default(), after: ledger.clone(), before: ledger.clone() };
+        let Some((least, most)) = stored.span().filter(|_| ledger.header.listed.is_some()) else { return Ok(pending) };
+        if !until.covers(most) || ledger.header.split.as_ref().is_some_and(|split| !until.covers(&split.until)) {
+            return Err(Fault::retry("the target moved past the copy that it was to be compared with"));
+        }
+        if least.covers(until) {
+            return Ok(pending);
+        }
+
+        let mut feed = replicator.upstreams.feed(least.clone(), ledger.header.scope.clone());
+        let mut cursor = Cursor::new(least.clone());
+        let mut router = Router::new(stored.checkpoints.clone());
+        while !cursor.position.covers(until) && cursor.peek().is_none_or(|next| until.contains(&next.stamp.id)) {
+            let Some(transaction) = cursor.take() else {
+                match feed.next().await? {
+                    Event::Frame { frame, tier, source_now } => cursor.accept(frame, tier, source_now)?,
+                    Event::Interrupted(fault) => return Err(fault),
+                    Event::TooOld => return Ok(pending.all_unknown()),
+                    Event::Carried => {}
+                }
+                continue;
+            };
+            let stamp = transaction.stamp.clone();
+            let mut spoiled = router.spoiled(&transaction, ledger, &pending.layout);
+            if spoiled.all {
+                return Ok(pending.all_unknown());
+            }
+            if let Some(Change::Ddl(ddl)) = transaction.changes.first() {
+                spoiled.tables.extend(ddl.effect.tables().into_iter().cloned());
+                let inside = ledger.live().filter(|(name, _)| Some(&*name.database) == ddl.effect.database());
+                spoiled.tables.extend(inside.map(|(name, _)| name.clone()));
+            }
+            let mut batch = Batch::new(stored.checkpoints.len());
+            // A table that does not fit is reported by its definition.
+            router.check(&transaction, ledger, &pending.layout).ok();
+            if ledger.header.skip.as_ref() != Some(&stamp.id) {
+                router.route(transaction, ledger, &mut batch)?;
+            }
+            spoiled.tables.extend(pending.add(batch)?);
+            spoiled.tables.iter().for_each(|name| pending.layout.mark_stale(&mut pending.after, name));
+            cursor.pass(&stamp);
+        }
+        Ok(pending)
+    }
+
+    /// Returns the tables that it cascades from.
+    fn add(&mut self, batch: Batch) -> Result<Vec<TableName>> {
+        let mut cascading = Vec::new();
+        for step in batch.shares.into_iter().flat_map(|share| share.into_steps()) {
+            let Some(place) = self.layout.place(step.table.name()) else { continue };
+            let mut undo = |row: &[u8], was_there| self.undo.push(place.id, row, was_there);
+            match &step.write {
+                Write::Delete(rows) => rows.iter().try_for_each(|row| undo(row, true))?,
+                Write::Insert(rows) => rows.iter().try_for_each(|row| undo(row, false))?,
+                Write::Update(pairs) => pairs.iter().try_for_each(|(a, b)| undo(a, true).and_then(|()| undo(b, false)))?,
+                Write::Cascade(..) => cascading.push(step.table.name().clone()),
+            }
+        }
+        Ok(cascading)
+    }
+
+    fn all_unknown(mut self) -> Self {
+        self.after.mark_all_stale();
+        self
+    }
+
+    fn report(&self, name: &TableName) -> TableReport {
+        let stale = |ledger: &Ledger| ledger.get(name).is_some_and(|entry| entry.stale);
+        let why = "the target is behind, and DDL, a cascade or a gap in the log lies in between. \
+                   Verify again when it streams, or use --repair";
+        let not_compared = (stale(&self.after) && !stale(&self.before)).then(|| why.to_owned());
+        TableReport { table: name.to_string(), not_compared, ..TableReport::default() }
+    }
+}
