@@ -59,6 +59,8 @@ pub fn literal(out: &mut Vec<u8>, column: &Column, cell: Cell<'_>, server: &Serv
         Kind::Char { .. } | Kind::VarChar { .. } | Kind::Blob { .. } | Kind::Geometry | Kind::Vector => {
             match &column.collation {
                 Some(collation) if collation.starts_with("utf8mb4") => quoted(out, bytes),
+                // Naming this one would raise a warning for each value.
+                Some(collation) if collation.starts_with("utf8mb3") => introduced(out, "binary", bytes)?,
                 _ => introduced(out, column.charset().unwrap_or("binary"), bytes)?,
             }
         }
@@ -106,23 +108,23 @@ pub fn exact_match(
             }
             return Ok(());
         }
+        // Only its angle tells a negative zero, which MariaDB does not store. After `=`, the server would use a plain 0.
+        Kind::Float | Kind::Double
+            if server.vendor == Vendor::MySql
+                && matches!(bytes, [0 | 0x80, rest @ ..] if rest.iter().all(|&byte| byte == 0)) =>
+        {
+            let side = if bytes[0] == 0 { '>' } else { '<' };
+            put(out, format_args!("{name} BETWEEN 0 AND 0 AND ATAN2({name}, -1) {side} 0"));
+            return Ok(());
+        }
         // A bare SET is compared as a double, which drops its low bits.
         Kind::Set { members: 54.. } => put(out, format_args!("CAST({name} AS UNSIGNED) = ")),
         _ => put(out, format_args!("{name} = ")),
     }
     literal(out, column, cell, server)?;
-    match (column.kind, bytes) {
-        // Only its angle tells a negative zero, which MariaDB does not store.
-        (Kind::Float | Kind::Double, [sign @ (0 | 0x80), rest @ ..])
-            if server.vendor == Vendor::MySql && rest.iter().all(|&byte| byte == 0) =>
-        {
-            put(out, format_args!(" AND ATAN2({name}, -1) {} 0", if *sign == 0 { '>' } else { '<' }));
-        }
-        _ if column.collation.is_some() => {
-            out.extend_from_slice(b" AND ");
-            same_bytes(out, bytes)?;
-        }
-        _ => {}
+    if column.collation.is_some() {
+        out.extend_from_slice(b" AND ");
+        same_bytes(out, bytes)?;
     }
     Ok(())
 }
