@@ -21,6 +21,9 @@ use crate::source::{Sample, Source};
 /// A little under a heartbeat, so that each heartbeat of an idle source carries a new reading of its clock.
 const SAMPLE_EVERY: Duration = Duration::from_millis(900);
 
+/// Subscribers learn within this time that the source has lost transactions. Until then they would look caught up.
+const REWIND_NOTICE: Duration = Duration::from_secs(2);
+
 pub struct Relay {
     patterns: Patterns,
     filter: Filter,
@@ -155,6 +158,10 @@ impl Bus for Relay {
         };
         let halted = self.health.halted();
         let sample = if halted.is_some() { self.source.latest() } else { sample? };
+        let rewound_at = sample.as_ref().and_then(|sample| sample.rewound_at);
+        if fresh && halted.is_none() && rewound_at.is_some_and(|at| at.elapsed() < REWIND_NOTICE) {
+            return Err(Fault::retry("the source's position has just gone back"));
+        }
         let asked = sample.as_ref().map(|sample| sample.point.clone().into());
         Ok(Head {
             position: if fresh && halted.is_none() { asked } else { self.live.position().or(asked) },

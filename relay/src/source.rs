@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rowbus_model::{Fault, Point, Result};
+use rowbus_model::{Fault, Point, Result, TxId, Vendor};
 use rowbus_mysql::{Conn, Endpoint};
 use rowbus_net::Refusal;
 
@@ -20,6 +20,8 @@ pub struct Sample {
     /// Microseconds since 1970.
     pub clock: u64,
     pub identity: String,
+    /// When the source was last found to have lost transactions, as after a reset.
+    pub rewound_at: Option<Instant>,
     taken: Instant,
 }
 
@@ -65,7 +67,10 @@ impl Source {
 
     async fn sample_on(&self, conn: &mut Conn) -> Result<Arc<Sample>> {
         let (point, clock) = promptly(rowbus_mysql::source::head(conn)).await?;
-        let sample = Arc::new(Sample { point, clock, identity: conn.server().identity.clone(), taken: Instant::now() });
+        let (identity, taken) = (conn.server().identity.clone(), Instant::now());
+        let rewound_at =
+            self.latest().and_then(|last| if point.covers(&last.point) { last.rewound_at } else { Some(taken) });
+        let sample = Arc::new(Sample { point, clock, identity, rewound_at, taken });
         *self.latest.lock() = Some(sample.clone());
         Ok(sample)
     }
@@ -81,21 +86,18 @@ impl Source {
 
     /// Refuses a point that holds transactions which the source does not.
     pub async fn admit(&self, point: &Point) -> Result<(), Refusal> {
-        let mut head = self.sample().await?;
-        // A transaction is sent to readers of the binlog a moment before it counts as committed.
-        for pause in [10, 100, 1000] {
-            if head.point.covers(point) {
-                return Ok(());
-            }
-            tokio::time::sleep(Duration::from_millis(pause)).await;
-            head = self.sample().await?;
-        }
-        if head.point.covers(point) {
+        if self.sample().await?.point.covers(point) {
             return Ok(());
         }
         let mut conn = self.connect().await?;
-        let server_id = promptly(async { Ok::<_, Fault>(conn.query_row("SELECT @@server_id").await?) }).await?;
-        let server_id = server_id.parse(0).unwrap_or(0);
+        // In this order, a transaction that commits meanwhile is in one or the other.
+        let (server_id, committing) = promptly(id_and_committing(&mut conn)).await?;
+        let head = self.sample().await?;
+        let mut logged = head.point.clone();
+        committing.iter().for_each(|id| logged.advance(id));
+        if logged.covers(point) {
+            return Ok(());
+        }
         if may_still_arrive(point, &head, server_id) && promptly(checks::is_replica(&mut conn)).await? {
             return Err(Refusal::NotYet);
         }
@@ -105,6 +107,30 @@ impl Source {
             head.point
         )))
     }
+}
+
+/// The server's id, and the GTIDs that readers of its binlog may have although they do not count as committed yet.
+/// Under semi-synchronous replication that can last long.
+async fn id_and_committing(conn: &mut Conn) -> Result<(u32, Vec<TxId>)> {
+    let owned = if conn.server().vendor == Vendor::MySql { "@@global.gtid_owned" } else { "''" };
+    let row = conn.query_row(format!("SELECT @@global.server_id, {owned}")).await?;
+    Ok((row.parse(0).unwrap_or(0), owned_ids(row.text(1))))
+}
+
+/// Reads `UUID:5#THREAD:6#THREAD,UUID:TAG:1#THREAD`.
+fn owned_ids(text: &str) -> Vec<TxId> {
+    let mut ids = Vec::new();
+    for entry in text.split(',') {
+        let mut fields = entry.trim().split(':');
+        let (uuid, mut tag) = (fields.next().unwrap_or_default(), String::new());
+        for field in fields {
+            match field.split_once('#') {
+                Some((number, _)) => ids.extend(format!("{uuid}:{tag}{number}").parse()),
+                None => tag = format!("{field}:"),
+            }
+        }
+    }
+    ids
 }
 
 /// Whether all that the source lacks of `point` was written by other servers.
@@ -127,10 +153,24 @@ mod tests {
     use super::*;
 
     #[test]
+    fn owned_gtids_are_read_without_their_threads() {
+        let uuid = "0a0a0a0a-1111-4111-8111-000000000001";
+        let expected = ["5", "6", "left:1"].map(|id| format!("{uuid}:{id}").parse().unwrap());
+        assert_eq!(owned_ids(&format!("{uuid}:5#11:6#12,\n{uuid}:left:1#13")), expected);
+        assert_eq!(owned_ids(""), []);
+    }
+
+    #[test]
     fn only_the_transactions_of_other_servers_may_still_arrive() {
         let [own, other] = ["0a0a0a0a-1111-4111-8111-000000000001", "0b0b0b0b-1111-4111-8111-000000000002"];
         let may_arrive = |wanted: &str, held: &str| {
-            let head = Sample { point: held.parse().unwrap(), clock: 0, identity: own.into(), taken: Instant::now() };
+            let head = Sample {
+                point: held.parse().unwrap(),
+                clock: 0,
+                identity: own.into(),
+                rewound_at: None,
+                taken: Instant::now(),
+            };
             may_still_arrive(&wanted.parse().unwrap(), &head, 1)
         };
         assert!(may_arrive(&format!("{own}:1-3,{other}:1-9"), &format!("{own}:1-3,{other}:1-4")));

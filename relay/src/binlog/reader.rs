@@ -4,6 +4,7 @@
 //! a backlog this reader outruns the source, so it keeps filling while it is behind the source's last known position.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -31,6 +32,7 @@ const IDLE_HEARTBEATS: u32 = 3;
 pub struct Reader {
     conn: Conn,
     source: Arc<Source>,
+    opened_at: Instant,
     checksums: Checksums,
     assembler: Assembler,
     /// The answer to the request, until it is taken.
@@ -62,7 +64,7 @@ impl Reader {
     }
 
     async fn open_at(source: &Arc<Source>, filter: &Filter, from: &Position, start: &Point) -> Result<Self, Refusal> {
-        let start = dump::reachable(start);
+        let (start, opened_at) = (dump::reachable(start), Instant::now());
         let mut conn = source.connect().await?;
         let origin = promptly(Origin::ask(&mut conn)).await?;
         let first = promptly(dump::start(&mut conn, &start)).await?;
@@ -70,6 +72,7 @@ impl Reader {
             assembler: Assembler::new(from.clone(), start, filter.clone(), origin),
             conn,
             source: source.clone(),
+            opened_at,
             checksums: Checksums::new(),
             first_packet: Some(first),
             has_sent_a_frame: false,
@@ -191,8 +194,11 @@ impl Reader {
         }
     }
 
-    /// A source's position can move with no event, as when `gtid_purged` is set. Only a new dump is told so.
+    /// When a source is reset or its `gtid_purged` is set, heartbeats go on as before. Only a new dump is told.
     fn note_heartbeat(&mut self, place: u32) -> Result<(), Refusal> {
+        if self.source.latest().is_some_and(|head| head.rewound_at > Some(self.opened_at)) {
+            return Err(Fault::retry("the source's position has gone back").into());
+        }
         let stuck = self.idle.0 == place && (self.is_behind() || self.assembler.is_rereading());
         self.idle = (place, if stuck { self.idle.1 + 1 } else { 0 });
         if self.idle.1 < IDLE_HEARTBEATS {
