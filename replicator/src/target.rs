@@ -3,9 +3,11 @@
 //! - [`state`]: the `_rowbus` schema.
 //! - [`table`]: a table as the target has it.
 //! - [`writer`], [`statement`]: rows, as row events where the target takes them and as plain SQL elsewhere.
+//! - [`check`]: what a statement should do, and the failure when it does not.
 //! - [`schema`]: creating and mending tables.
 //! - [`replay`]: the source's DDL.
 
+mod check;
 mod replay;
 mod schema;
 mod state;
@@ -22,7 +24,8 @@ use rowbus_mysql::{Conn, Endpoint, sql};
 pub use schema::{Mending, definition_differences, fingerprint, part_names};
 pub use state::{Store, Stored, read_state};
 pub use table::{Adapter, Catalog, Table};
-pub use writer::{Failure, Writer};
+pub use check::Failure;
+pub use writer::Writer;
 
 /// Takes every value that a source can hold.
 const LAX_MODE: &str = "NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES,NO_ENGINE_SUBSTITUTION";

@@ -1,90 +1,53 @@
 //! Writes steps to the target, in scripts of many statements.
 //!
 //! Invariant: nothing is committed before every statement of its transaction has done what was expected of it. A row
-//! event fails by itself on a missing or surplus row, and plain SQL is held to its count of affected rows. The next
-//! script is built while the server runs the last.
+//! event fails by itself on a missing or surplus row, and plain SQL is held to its count of affected rows.
+//!
+//! Scripts are sent ahead without waiting for answers, so neither the server nor a long link idles. Autocommit is
+//! off meanwhile: what runs after a failure is never committed.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use rowbus_model::{Fault, Position, Result, Row, TableName, Vendor, codec};
-use rowbus_mysql::{Conn, Done, Error, sql};
+use rowbus_model::{Fault, Position, Result, Row, Vendor, codec};
+use rowbus_mysql::{Conn, sql};
 
-use super::state::{fence, fenced_out, hex};
+use super::check::{Check, Failure, Verb};
+use super::state::{fence, hex};
 use super::statement::{Sql, binlog, needs_lax_mode};
 use super::table::probe;
-use super::{LAX_MODE, READ_ONLY, Table};
+use super::{LAX_MODE, Table};
 use crate::batch::{Step, Write};
 
-const SCRIPT_BYTES: usize = 4 << 20;
+const SCRIPT_BYTES: usize = 1 << 20;
 const STATEMENT_BYTES: usize = 256 << 10;
+/// Answers that are not read yet must fit the socket's buffers.
+const UNREAD_ANSWER_BYTES: usize = 32 << 10;
 /// Longer lists of keys cost the optimizer more than they save.
 const KEYS_A_DELETE: usize = 500;
-
-const DUPLICATE: u16 = 1062;
-const UNKNOWN_ERROR: u16 = 1105;
-const ROW_NOT_FOUND: u16 = 1032;
-const FOREIGN_KEY_ERRORS: [u16; 6] = [1216, 1217, 1451, 1452, 1761, 1762];
-
-#[derive(Debug)]
-pub enum Failure {
-    Fault(Fault),
-    /// The target does not take a change. The text names the table and, for a statement of one row, its key.
-    Refused(String),
-    /// The target cannot cascade from this table as the source did.
-    CannotCascade(TableName),
-    /// The target turned down row events, which plain SQL may get round or at least explain.
-    EventsRefused(String),
-}
-
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Self {
-        Self::Fault(fault)
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Fault(error.into())
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Verb {
-    Delete,
-    Update,
-    Insert,
-    Cascade,
-}
-
-/// What a statement should do.
-enum Check {
-    Nothing,
-    Commit,
-    /// Touch or return the one row that shows that we are still the owner.
-    Fence,
-    Columns(Arc<Table>),
-    NoTriggers,
-    Rows { table: Arc<Table>, verb: Verb, rows: usize, first: Row, as_events: bool },
-}
 
 pub struct Writer {
     pub conn: Conn,
     pub singly: bool,
     owner: String,
-    events: bool,
+    uses_events: bool,
     sees_triggers: bool,
     script: Vec<u8>,
-    checks: Vec<Check>,
-    running: Vec<Check>,
-    statement: Vec<u8>,
-    event_bytes: Vec<u8>,
+    /// For each statement that is not answered yet. The last `unsent` are in `script`.
+    checks: VecDeque<Check>,
+    unsent: usize,
+    /// Row events for the statement that will end the script, and its check.
+    events: Vec<u8>,
+    events_check: Option<Check>,
+    scratch: Vec<u8>,
+    autocommit: bool,
     in_transaction: bool,
     committing: bool,
 }
 
 impl Writer {
-    pub(super) async fn new(mut conn: Conn, owner: String, events: bool) -> Result<Self> {
+    pub(super) async fn new(mut conn: Conn, owner: String, uses_events: bool) -> Result<Self> {
         let grants = conn.query(format!("SET sql_mode = '{LAX_MODE},STRICT_ALL_TABLES'; SHOW GRANTS")).await?;
         let sees_triggers = conn.server().vendor == Vendor::MariaDb
             || grants.iter().any(|grant| ["TRIGGER", "ALL PRIVILEGES"].iter().any(|word| grant.text(0).contains(word)));
@@ -92,19 +55,21 @@ impl Writer {
             conn,
             singly: false,
             owner,
-            events,
+            uses_events,
             sees_triggers,
             script: Vec::new(),
-            checks: Vec::new(),
-            running: Vec::new(),
-            statement: Vec::new(),
-            event_bytes: Vec::new(),
+            checks: VecDeque::new(),
+            unsent: 0,
+            events: Vec::new(),
+            events_check: None,
+            scratch: Vec::new(),
+            autocommit: true,
             in_transaction: false,
             committing: false,
         })
     }
 
-    /// Opens a transaction, if none is open, on condition that the lane's checkpoint is the one it last wrote.
+    /// Goes on, in the open transaction or a new one, on condition that the lane's checkpoint is the one it last wrote.
     pub fn advance(&mut self, epoch: u64, lane: usize, sequence: u64, position: Option<&Position>) {
         self.begin();
         let position = position.map_or("position".into(), |position| hex(&codec::encode(position)));
@@ -125,23 +90,30 @@ impl Writer {
     }
 
     fn begin(&mut self) {
-        if !std::mem::replace(&mut self.in_transaction, true) {
-            self.push(b"BEGIN", Check::Nothing);
+        self.in_transaction = true;
+        if std::mem::take(&mut self.autocommit) {
+            self.push(b"SET autocommit = 0", Check::Nothing);
         }
     }
 
     /// Call [`settle`](Self::settle) first. The commit is sent with whatever comes next.
     pub fn commit(&mut self) {
-        debug_assert!(self.checks.is_empty() && self.running.is_empty());
+        assert!(self.checks.is_empty() && self.events.is_empty(), "a commit must not overtake a check");
+        // Row events stop MariaDB's clock, which would date the commit.
+        if self.uses_events && self.conn.server().vendor == Vendor::MariaDb {
+            self.push(b"SET timestamp = DEFAULT", Check::Nothing);
+        }
         self.push(b"COMMIT", Check::Commit);
         (self.in_transaction, self.committing) = (false, true);
     }
 
-    /// Commits the open transaction, if there is one.
+    /// Commits the open transaction, if there is one, and leaves the connection fit for other statements.
     pub async fn finish(&mut self) -> Result<(), Failure> {
         if self.in_transaction {
             self.settle().await?;
             self.commit();
+            self.push(b"SET autocommit = 1", Check::Nothing);
+            self.autocommit = true;
         }
         self.settle().await
     }
@@ -154,74 +126,99 @@ impl Writer {
     /// Sends all that is waiting, and checks what it did.
     pub async fn settle(&mut self) -> Result<(), Failure> {
         self.flush().await?;
-        self.collect().await
+        self.collect(0).await
     }
 
     pub async fn write(&mut self, steps: &[Step]) -> Result<(), Failure> {
-        self.guard(steps)?;
+        if steps.is_empty() {
+            return Ok(());
+        }
+        self.begin();
+        self.guard(steps).await?;
         for Step { table, write } in steps {
-            let as_events = self.events && table.events.is_some();
+            let events = table.events.as_ref().filter(|_| self.uses_events);
             match write {
                 Write::Delete(rows) => {
                     let mut rest = rows.as_slice();
                     while let Some(first) = rest.first() {
-                        let most = match (as_events, table.key.is_empty()) {
-                            (true, _) => rest.len(),
-                            (false, false) => KEYS_A_DELETE,
-                            (false, true) => rest.iter().take_while(|row| *row == first).count(),
+                        let most = match (events, table.key.is_empty()) {
+                            (Some(_), _) => usize::MAX,
+                            (None, false) => KEYS_A_DELETE,
+                            (None, true) => rest.iter().take_while(|row| *row == first).count(),
                         };
-                        let chunk = self.next_chunk(&mut rest, most, Row::len);
-                        self.delete(table, chunk, as_events).await?;
+                        let rows = self.next_chunk(&mut rest, most, Row::len);
+                        match events {
+                            Some(events) => events.deletes(&mut self.scratch, rows.iter().map(|row| &row[..]))?,
+                            None => self.sql(table).delete(rows)?,
+                        }
+                        self.queue(table, Verb::Delete, rows.iter(), events.is_some()).await?;
                     }
                 }
                 Write::Update(pairs) => {
                     let mut rest = pairs.as_slice();
                     while !rest.is_empty() {
-                        let chunk = self.next_chunk(&mut rest, usize::MAX, |(_, after)| after.len());
-                        self.update(table, chunk, as_events).await?;
+                        let pairs = self.next_chunk(&mut rest, usize::MAX, |(_, after)| after.len());
+                        let afters = pairs.iter().map(|(_, after)| after);
+                        match events {
+                            Some(events) => events.updates(&mut self.scratch, pairs.iter().map(|(a, b)| (&a[..], &b[..])))?,
+                            None => self.sql(table).put("REPLACE", afters.clone())?,
+                        }
+                        self.queue(table, Verb::Update, afters, events.is_some()).await?;
                     }
                 }
                 Write::Insert(rows) => {
                     let mut rest = rows.as_slice();
                     while !rest.is_empty() {
-                        let chunk = self.next_chunk(&mut rest, usize::MAX, Row::len);
-                        self.insert(table, chunk, as_events).await?;
+                        let rows = self.next_chunk(&mut rest, usize::MAX, Row::len);
+                        match events {
+                            Some(events) => events.inserts(&mut self.scratch, rows.iter().map(|row| &row[..]))?,
+                            None => self.sql(table).put("INSERT", rows.iter())?,
+                        }
+                        self.queue(table, Verb::Insert, rows.iter(), events.is_some()).await?;
                     }
                 }
-                Write::Cascade(before, after) => self.cascade(table, before, after.as_ref()).await?,
+                Write::Cascade(before, after) => {
+                    match after {
+                        Some(after) => self.sql(table).update(before, after)?,
+                        None => self.sql(table).delete(std::slice::from_ref(before))?,
+                    }
+                    self.queue(table, Verb::Cascade, [after.as_ref().unwrap_or(before)].into_iter(), false).await?;
+                }
             }
         }
         Ok(())
     }
 
     /// Makes sure that no one has changed the tables' columns, or given them triggers that plain SQL would fire.
-    fn guard(&mut self, steps: &[Step]) -> Result<()> {
+    async fn guard(&mut self, steps: &[Step]) -> Result<(), Failure> {
+        self.end_events().await?;
         let (mut probed, mut through_sql) = (HashSet::default(), HashSet::default());
         for Step { table, write } in steps {
             if probed.insert(table.name()) {
                 self.push(probe(&table.quoted).as_bytes(), Check::Columns(table.clone()));
             }
-            if !self.events || table.events.is_none() || matches!(write, Write::Cascade(..)) {
-                through_sql.insert(table.name());
+            let as_events = self.uses_events && table.events.is_some() && !matches!(write, Write::Cascade(..));
+            if !as_events && through_sql.insert(table.name()) {
+                let (database, name) = (sql::string(&table.name().database), sql::string(&table.name().table));
+                let query = format!(
+                    "SELECT trigger_name, event_object_schema, event_object_table FROM information_schema.triggers \
+                     WHERE event_object_schema = {database} AND event_object_table = {name} \
+                     AND CAST(event_object_table AS BINARY) = {name}"
+                );
+                self.push(query.as_bytes(), Check::NoTriggers);
+            }
+            if self.script.len() >= SCRIPT_BYTES {
+                self.flush().await?;
             }
         }
-        for name in through_sql {
-            if !self.sees_triggers {
-                return Err(Fault::halt(format!(
-                    "cannot tell whether {name} has triggers on the target, which would fire a second time. \
-                     Run there: GRANT TRIGGER ON {}.* TO the replicator's account",
-                    sql::ident(&name.database)
-                )));
-            }
-            let query = format!(
-                "SELECT trigger_name, event_object_schema, event_object_table FROM information_schema.triggers \
-                 WHERE event_object_schema = {0} AND event_object_table = {1} AND CAST(event_object_table AS BINARY) = {1}",
-                sql::string(&name.database),
-                sql::string(&name.table)
-            );
-            self.push(query.as_bytes(), Check::NoTriggers);
+        match through_sql.into_iter().next().filter(|_| !self.sees_triggers) {
+            Some(name) => Err(Failure::Fault(Fault::halt(format!(
+                "cannot tell whether {name} has triggers on the target, which would fire a second time. \
+                 Grant the replicator's account TRIGGER on {}.*",
+                sql::ident(&name.database)
+            )))),
+            None => Ok(()),
         }
-        Ok(())
     }
 
     fn next_chunk<'r, T>(&self, rest: &mut &'r [T], most: usize, size: impl Fn(&T) -> usize) -> &'r [T] {
@@ -236,115 +233,107 @@ impl Writer {
     }
 
     fn sql<'a>(&'a mut self, table: &'a Table) -> Sql<'a> {
-        Sql { out: &mut self.statement, table, server: self.conn.server() }
+        Sql { out: &mut self.scratch, table, server: self.conn.server() }
     }
 
-    async fn delete(&mut self, table: &Arc<Table>, rows: &[Row], as_events: bool) -> Result<(), Failure> {
-        match table.events.as_ref().filter(|_| as_events) {
-            Some(events) => events.deletes(&mut self.event_bytes, rows.iter().map(|row| &row[..]))?,
-            None => self.sql(table).delete(rows)?,
-        }
-        self.queue(table, Verb::Delete, rows.iter()).await
-    }
-
-    async fn update(&mut self, table: &Arc<Table>, pairs: &[(Row, Row)], as_events: bool) -> Result<(), Failure> {
-        let afters = pairs.iter().map(|(_, after)| after);
-        match table.events.as_ref().filter(|_| as_events) {
-            Some(events) => events.updates(&mut self.event_bytes, pairs.iter().map(|(a, b)| (&a[..], &b[..])))?,
-            None => self.sql(table).put("REPLACE", afters.clone())?,
-        }
-        self.queue(table, Verb::Update, afters).await
-    }
-
-    async fn insert(&mut self, table: &Arc<Table>, rows: &[Row], as_events: bool) -> Result<(), Failure> {
-        match table.events.as_ref().filter(|_| as_events) {
-            Some(events) => events.inserts(&mut self.event_bytes, rows.iter().map(|row| &row[..]))?,
-            None => self.sql(table).put("INSERT", rows.iter())?,
-        }
-        self.queue(table, Verb::Insert, rows.iter()).await
-    }
-
-    async fn cascade(&mut self, table: &Arc<Table>, before: &Row, after: Option<&Row>) -> Result<(), Failure> {
-        match after {
-            Some(after) => self.sql(table).update(before, after)?,
-            None => self.sql(table).delete(std::slice::from_ref(before))?,
-        }
-        self.push(b"SET foreign_key_checks = 1", Check::Nothing);
-        self.queue(table, Verb::Cascade, [after.unwrap_or(before)].into_iter()).await?;
-        self.push(b"SET foreign_key_checks = 0", Check::Nothing);
-        Ok(())
-    }
-
-    /// Moves the statement, or the events, that were just built into the script.
+    /// Takes the statement, or the events, that were just built in `scratch`.
     async fn queue<'r>(
         &mut self,
         table: &Arc<Table>,
         verb: Verb,
         rows: impl ExactSizeIterator<Item = &'r Row> + Clone,
+        as_events: bool,
     ) -> Result<(), Failure> {
-        let mut statement = std::mem::take(&mut self.statement);
-        let as_events = !self.event_bytes.is_empty();
-        if as_events {
-            binlog(&mut statement, &self.event_bytes);
-            reset(&mut self.event_bytes);
-        }
+        let mut built = std::mem::take(&mut self.scratch);
+        let size = if as_events { built.len().div_ceil(3) * 4 } else { built.len() };
         // The rest is for the small statements around it.
         let limit = self.conn.server().max_allowed_packet.saturating_sub(1024);
-        if statement.len() > limit {
-            return Err(Fault::halt(format!(
-                "a row of {} takes {} bytes to send, more than the target's max_allowed_packet. \
+        if size > limit {
+            return Err(Failure::Fault(Fault::halt(format!(
+                "a row of {} takes {size} bytes to send, more than the target's max_allowed_packet. \
                  Run there: SET GLOBAL max_allowed_packet = 1073741824",
-                table.name(),
-                statement.len()
-            ))
-            .into());
+                table.name()
+            ))));
         }
-        if self.script.len() + statement.len() > SCRIPT_BYTES.min(limit) {
+        if self.script.len() + self.events.len() / 3 * 4 + size > SCRIPT_BYTES.min(limit) {
             self.flush().await?;
+        } else if self.singly || !as_events {
+            self.end_events().await?;
         }
-        let lax = !as_events && needs_lax_mode(table, rows.clone());
-        if lax {
-            self.push(format!("SET sql_mode = '{LAX_MODE}'").as_bytes(), Check::Nothing);
+
+        // Only a row that is sent alone is worth naming.
+        let first = rows.clone().next().filter(|_| self.singly).map(|row| row.to_vec()).unwrap_or_default();
+        let check = Check::Rows { table: table.clone(), verb, rows: rows.len(), first, as_events };
+        if as_events {
+            self.events.extend_from_slice(&built);
+            self.events_check = Some(check);
+        } else {
+            let (mut on, mut off) = (Vec::new(), Vec::new());
+            if verb == Verb::Cascade {
+                on.push("foreign_key_checks = 1".to_owned());
+                off.push("foreign_key_checks = 0".to_owned());
+            }
+            if needs_lax_mode(table, rows) {
+                on.push(format!("sql_mode = '{LAX_MODE}'"));
+                off.push(format!("sql_mode = '{LAX_MODE},STRICT_ALL_TABLES'"));
+            }
+            self.set(&on);
+            self.push(&built, check);
+            self.set(&off);
         }
-        let first = rows.clone().next().cloned().unwrap_or_default();
-        self.push(&statement, Check::Rows { table: table.clone(), verb, rows: rows.len(), first, as_events });
-        if lax {
-            self.push(format!("SET sql_mode = '{LAX_MODE},STRICT_ALL_TABLES'").as_bytes(), Check::Nothing);
-        }
-        reset(&mut statement);
-        self.statement = statement;
+        reset(&mut built);
+        self.scratch = built;
         Ok(())
     }
 
+    fn set(&mut self, assignments: &[String]) {
+        if !assignments.is_empty() {
+            self.push(format!("SET {}", assignments.join(", ")).as_bytes(), Check::Nothing);
+        }
+    }
+
     fn push(&mut self, statement: &[u8], check: Check) {
-        self.script.extend((!self.checks.is_empty()).then_some(b';'));
+        self.script.extend((self.unsent > 0).then_some(b';'));
         self.script.extend_from_slice(statement);
-        self.checks.push(check);
+        self.checks.push_back(check);
+        self.unsent += 1;
+    }
+
+    /// Servers answer a `BINLOG` statement as if it were the last of its script, so it has to be.
+    async fn end_events(&mut self) -> Result<(), Failure> {
+        if self.events_check.is_some() { self.flush().await } else { Ok(()) }
     }
 
     async fn flush(&mut self) -> Result<(), Failure> {
-        self.collect().await?;
-        if !self.checks.is_empty() {
-            self.conn.send(&self.script).await?;
-            self.running = std::mem::take(&mut self.checks);
+        if let Some(check) = self.events_check.take() {
+            self.push(b"", check);
+            binlog(&mut self.script, &self.events);
+            reset(&mut self.events);
+        }
+        if self.unsent > 0 {
+            self.collect(UNREAD_ANSWER_BYTES).await?;
+            self.conn.send_behind(&self.script).await?;
+            self.unsent = 0;
             reset(&mut self.script);
         }
         Ok(())
     }
 
-    async fn collect(&mut self) -> Result<(), Failure> {
-        if self.running.is_empty() {
-            return Ok(());
-        }
-        for check in std::mem::take(&mut self.running) {
+    /// Reads answers until those that are still to come take at most `leave` bytes.
+    async fn collect(&mut self, leave: usize) -> Result<(), Failure> {
+        let sent = self.checks.len() - self.unsent;
+        let mut unread: usize = self.checks.iter().take(sent).map(Check::answer_size).sum();
+        while unread > leave
+            && let Some(check) = self.checks.pop_front()
+        {
             match self.conn.next_result().await {
                 Ok(Some(done)) => check.judge(&done)?,
                 Ok(None) => return Err(Fault::retry("the target answered fewer statements than it was sent").into()),
                 Err(error) => return Err(check.explain(error)),
             }
             self.committing &= !matches!(check, Check::Commit);
+            unread -= check.answer_size();
         }
-        self.conn.next_result().await?;
         Ok(())
     }
 }
@@ -353,64 +342,4 @@ impl Writer {
 fn reset(buffer: &mut Vec<u8>) {
     buffer.clear();
     buffer.shrink_to(2 * SCRIPT_BYTES);
-}
-
-impl Check {
-    fn judge(&self, done: &Done) -> Result<(), Failure> {
-        match self {
-            Self::Fence if done.affected + done.rows.len() as u64 != 1 => Err(fenced_out().into()),
-            Self::Columns(table) if done.columns != table.columns_hash => {
-                Err(Fault::retry(format!("{} was altered on the target", table.name())).into())
-            }
-            Self::NoTriggers => done.rows.first().map_or(Ok(()), |row| {
-                let (trigger, database, table) = (row.text(0), row.text(1), row.text(2));
-                Err(Failure::Fault(Fault::halt(format!(
-                    "{database}.{table} has the trigger `{trigger}` on the target, which would change rows that the \
-                     source did not. Drop the trigger there"
-                ))))
-            }),
-            Self::Rows { verb, rows, as_events: false, .. } => {
-                // A REPLACE counts the row that it removes and the one that it writes.
-                let expected = *rows as u64 * if *verb == Verb::Update { 2 } else { 1 };
-                match done.affected.cmp(&expected) {
-                    std::cmp::Ordering::Equal => Ok(()),
-                    std::cmp::Ordering::Less => Err(self.drift("lacks")),
-                    std::cmp::Ordering::Greater => Err(self.drift("has a row that collides with")),
-                }
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn explain(&self, error: Error) -> Failure {
-        let Self::Rows { table, verb, as_events, .. } = self else { return error.into() };
-        match error.code() {
-            Some(ROW_NOT_FOUND) => self.drift("lacks"),
-            Some(DUPLICATE) => self.drift("already has, or has a row that collides with,"),
-            Some(code) if *verb == Verb::Cascade && FOREIGN_KEY_ERRORS.contains(&code) => {
-                Failure::CannotCascade(table.name().clone())
-            }
-            Some(UNKNOWN_ERROR | READ_ONLY) if *as_events => Failure::EventsRefused(error.to_string()),
-            _ => match Fault::from(error) {
-                Fault::Halt(why) => Failure::Refused(format!("the target refuses {} of {}: {why}", self.row(), table.name())),
-                fault => fault.into(),
-            },
-        }
-    }
-
-    fn drift(&self, state: &str) -> Failure {
-        let Self::Rows { table, verb, .. } = self else { return fenced_out().into() };
-        let done = match verb {
-            Verb::Delete => "deleted or re-keyed",
-            Verb::Update | Verb::Cascade => "changed",
-            Verb::Insert => "inserted",
-        };
-        Failure::Refused(format!("the target has drifted: {} {state} {}, which the source {done}", table.name(), self.row()))
-    }
-
-    fn row(&self) -> String {
-        let Self::Rows { table, rows: 1, first, .. } = self else { return "a row".into() };
-        let key: Vec<_> = table.describe(first).iter().map(|(column, value)| format!("{column} = {value}")).collect();
-        format!("the row ({})", key.join(", "))
-    }
 }

@@ -8,6 +8,7 @@ mod session;
 mod tls;
 mod wire;
 
+use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::str::FromStr;
@@ -84,6 +85,8 @@ pub struct Conn {
     server: ServerInfo,
     id: u32,
     state: State,
+    /// For each script that waits behind the current one, the sequence number at which its answer starts.
+    behind: VecDeque<u8>,
 }
 
 pub(crate) fn is_eof(packet: &[u8]) -> bool {
@@ -95,7 +98,7 @@ impl Conn {
         let open = async {
             let (wire, greeting) = login::log_in(endpoint).await?;
             let server = ServerInfo::from_version(&greeting.version);
-            let mut conn = Self { wire, server, id: greeting.connection_id, state: State::Idle };
+            let mut conn = Self { wire, server, id: greeting.connection_id, state: State::Idle, behind: VecDeque::new() };
             session::prepare(&mut conn).await?;
             Ok(conn)
         };
@@ -145,10 +148,26 @@ impl Conn {
         Ok(())
     }
 
-    /// The outcome of the script's next statement. An error ends the script.
+    /// Starts a script without waiting for those before it. It runs even if they fail. Their unread results must
+    /// fit the socket's buffers, or each side will wait for the other.
+    pub async fn send_behind(&mut self, sql: &[u8]) -> Result<(), Error> {
+        if self.state == State::Busy {
+            return Err(self.interrupted());
+        }
+        let (state, sequence) = (self.state, self.wire.sequence);
+        self.write_command(COM_QUERY, sql).await?;
+        self.behind.push_back(self.wire.sequence);
+        (self.state, self.wire.sequence) = (state, sequence);
+        Ok(())
+    }
+
+    /// The outcome of the next statement. An error ends its script.
     pub async fn next_result(&mut self) -> Result<Option<Done>, Error> {
         match self.state {
-            State::Idle => return Ok(None),
+            State::Idle => match self.behind.pop_front() {
+                Some(sequence) => (self.state, self.wire.sequence) = (State::Results, sequence),
+                None => return Ok(None),
+            },
             State::Busy => return Err(self.interrupted()),
             State::Results => {}
         }
@@ -216,12 +235,16 @@ impl Conn {
 
     /// Sends a command, and is busy until [`end_command`](Self::end_command) or an ERR packet.
     pub(crate) async fn begin_command(&mut self, command: u8, body: &[u8]) -> Result<(), Error> {
-        while self.state != State::Idle {
+        while self.state != State::Idle || !self.behind.is_empty() {
             match self.next_result().await {
                 Ok(_) | Err(Error::Server { .. }) => {}
                 Err(error) => return Err(error),
             }
         }
+        self.write_command(command, body).await
+    }
+
+    async fn write_command(&mut self, command: u8, body: &[u8]) -> Result<(), Error> {
         let limit = self.server.max_allowed_packet;
         if body.len() + 1 >= limit {
             return Err(Error::TooLarge { server: self.wire.server.clone(), bytes: body.len(), limit });

@@ -1,0 +1,129 @@
+//! What each statement of a script should do, and what it means when it does not.
+
+use std::sync::Arc;
+
+use rowbus_model::{Fault, TableName};
+use rowbus_mysql::{Done, Error};
+
+use super::state::fenced_out;
+use super::{READ_ONLY, Table};
+
+const DUPLICATE: u16 = 1062;
+const UNKNOWN_ERROR: u16 = 1105;
+const ROW_NOT_FOUND: u16 = 1032;
+const FOREIGN_KEY_ERRORS: [u16; 6] = [1216, 1217, 1451, 1452, 1761, 1762];
+
+#[derive(Debug)]
+pub enum Failure {
+    Fault(Fault),
+    /// The target does not take a change. The text names the table and, for a statement of one row, its key.
+    Refused(String),
+    /// The target cannot cascade from this table as the source did.
+    CannotCascade(TableName),
+    /// The target turned down row events, which plain SQL may get round or at least explain.
+    EventsRefused(String),
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Fault(error.into())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verb {
+    Delete,
+    Update,
+    Insert,
+    Cascade,
+}
+
+/// What a statement should do.
+pub enum Check {
+    Nothing,
+    Commit,
+    /// Touch or return the one row that shows that we are still the owner.
+    Fence,
+    Columns(Arc<Table>),
+    NoTriggers,
+    /// Row events of several tables share a statement, and then this is the last of them.
+    Rows { table: Arc<Table>, verb: Verb, rows: usize, first: Vec<u8>, as_events: bool },
+}
+
+impl Check {
+    /// Roughly, in bytes.
+    pub fn answer_size(&self) -> usize {
+        match self {
+            Self::Columns(table) => 300 * table.definition.columns.len(),
+            Self::NoTriggers | Self::Fence => 400,
+            Self::Nothing | Self::Commit | Self::Rows { .. } => 64,
+        }
+    }
+
+    pub fn judge(&self, done: &Done) -> Result<(), Failure> {
+        match self {
+            Self::Fence if done.affected + done.rows.len() as u64 != 1 => Err(fenced_out().into()),
+            Self::Columns(table) if done.columns != table.columns_hash => {
+                Err(Fault::retry(format!("{} was altered on the target", table.name())).into())
+            }
+            Self::NoTriggers => done.rows.first().map_or(Ok(()), |row| {
+                let (trigger, database, table) = (row.text(0), row.text(1), row.text(2));
+                Err(Failure::Fault(Fault::halt(format!(
+                    "{database}.{table} has the trigger `{trigger}` on the target, which would change rows that the \
+                     source did not. Drop the trigger there"
+                ))))
+            }),
+            Self::Rows { verb, rows, as_events: false, .. } => {
+                // A REPLACE counts the row that it removes and the one that it writes.
+                let expected = *rows as u64 * if *verb == Verb::Update { 2 } else { 1 };
+                match done.affected.cmp(&expected) {
+                    std::cmp::Ordering::Equal => Ok(()),
+                    std::cmp::Ordering::Less => Err(self.drift("lacks")),
+                    std::cmp::Ordering::Greater => Err(self.drift("has a row that collides with")),
+                }
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn explain(&self, error: Error) -> Failure {
+        let Self::Rows { table, verb, as_events, .. } = self else { return error.into() };
+        match error.code() {
+            Some(ROW_NOT_FOUND) => self.drift("lacks"),
+            Some(DUPLICATE) => self.drift("already has, or has a row that collides with,"),
+            Some(code) if *verb == Verb::Cascade && FOREIGN_KEY_ERRORS.contains(&code) => {
+                Failure::CannotCascade(table.name().clone())
+            }
+            Some(UNKNOWN_ERROR | READ_ONLY) if *as_events => Failure::EventsRefused(error.to_string()),
+            _ => match Fault::from(error) {
+                Fault::Halt(why) => Failure::Refused(format!("the target refuses {} of {}: {why}", self.row(), table.name())),
+                fault => fault.into(),
+            },
+        }
+    }
+
+    fn drift(&self, state: &str) -> Failure {
+        let Self::Rows { table, verb, .. } = self else { return fenced_out().into() };
+        let done = match verb {
+            Verb::Delete => "deleted or re-keyed",
+            Verb::Update | Verb::Cascade => "changed",
+            Verb::Insert => "inserted",
+        };
+        Failure::Refused(format!("the target has drifted: {} {state} {}, which the source {done}", table.name(), self.row()))
+    }
+
+    fn row(&self) -> String {
+        let Self::Rows { table, first, .. } = self else { return "a row".into() };
+        if first.is_empty() {
+            return "a row".into();
+        }
+        let key: Vec<_> = table.describe(first).iter().map(|(column, value)| format!("{column} = {value}")).collect();
+        format!("the row ({})", key.join(", "))
+    }
+}
