@@ -9,9 +9,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rowbus_model::{Row, TxId};
 use rowbus_model::frame::FRAME_BYTES;
 use rowbus_model::merge::{CountedMerge, KeyedMerge, Net};
+use rowbus_model::{Row, TxId};
 
 use crate::layout::Place;
 use crate::target::Table;
@@ -95,7 +95,10 @@ pub struct Share {
 
 impl Share {
     pub fn merge(&mut self, place: &Place, before: Option<Row>, after: Option<Row>) {
-        self.merging.entry((place.group, place.id)).or_insert_with(|| Merge::new(place.table.clone())).add(before, after);
+        self.merging
+            .entry((place.group, place.id))
+            .or_insert_with(|| Merge::new(place.table.clone()))
+            .add(before, after);
     }
 
     pub fn cascade(&mut self, place: &Place, before: Row, after: Option<Row>) {

@@ -82,10 +82,16 @@ impl Halt {
 #[derive(Debug, Clone)]
 pub enum Order {
     /// Make these tables, or all, equal to the source in rows and definition.
-    Resync { tables: Option<Selection>, origin: Origin },
+    Resync {
+        tables: Option<Selection>,
+        origin: Origin,
+    },
     /// Copy a table that could not follow the stream.
     Recopy(TableName),
-    Skip { id: TxId, reason: String },
+    Skip {
+        id: TxId,
+        reason: String,
+    },
 }
 
 /// Stops the stream, takes it to a given position, and keeps it there until `release` is dropped.

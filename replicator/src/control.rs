@@ -83,7 +83,9 @@ impl Control {
         };
         let point = |text: &str| text.parse::<Point>().ok();
         let shown = self.0.reporter.status().position;
-        if at.parse::<TxId>().ok().as_ref() != Some(&id) && (point(at).is_none() || point(at) != shown.as_deref().and_then(point)) {
+        if at.parse::<TxId>().ok().as_ref() != Some(&id)
+            && (point(at).is_none() || point(at) != shown.as_deref().and_then(point))
+        {
             return Err(Fault::halt(format!("replicator {} is halted at {id}, not at {at}", self.0.name)));
         }
         self.restart(Some(Order::Skip { id, reason }));

@@ -16,7 +16,10 @@ pub enum Action {
     /// The source's own statement.
     Replay,
     /// Drops first, then renames as from and to.
-    Rearrange { drops: Vec<TableName>, renames: Vec<(TableName, TableName)> },
+    Rearrange {
+        drops: Vec<TableName>,
+        renames: Vec<(TableName, TableName)>,
+    },
     Truncate(TableName),
     CreateDatabase(String),
     /// The database itself goes only if nothing else is in it.
@@ -58,7 +61,9 @@ pub fn decide(
 
     match &ddl.effect {
         Effect::CreateTable { table, if_not_exists: true, .. } if live(table) => Decision::default(),
-        Effect::CreateTable { table, like, .. } if replayable && (free(table) || live(table)) && like.iter().all(live) => {
+        Effect::CreateTable { table, like, .. }
+            if replayable && (free(table) || live(table)) && like.iter().all(live) =>
+        {
             act(Action::Replay, vec![(table.clone(), Some(Entry::live(Claim::Created)))])
         }
         Effect::Alter { table, rename_to: Some(to), .. } if live(table) && standing(to) == Standing::Unfollowed => {
@@ -93,7 +98,10 @@ pub fn decide(
         Effect::DropDatabase(database) => {
             let inside = ledger.live().map(|(name, _)| name).filter(|name| name.database == *database && live(name));
             let tables: Vec<_> = inside.cloned().collect();
-            Decision { decidable: false, ..act(Action::DropDatabase(database.clone(), tables.clone()), removed(&tables)) }
+            Decision {
+                decidable: false,
+                ..act(Action::DropDatabase(database.clone(), tables.clone()), removed(&tables))
+            }
         }
     }
 }
@@ -166,7 +174,9 @@ mod tests {
     #[test]
     fn a_swap_is_replayed_but_leaves_no_trace_in_the_definitions() {
         let decision = rename(&shop(&["a", "b"]), &[("a", "spare"), ("b", "a"), ("spare", "b")]);
-        assert!(matches!(&decision.action, Some(Action::Rearrange { drops, renames }) if drops.is_empty() && renames.len() == 3));
+        assert!(
+            matches!(&decision.action, Some(Action::Rearrange { drops, renames }) if drops.is_empty() && renames.len() == 3)
+        );
         assert!(decision.stale.is_empty() && !decision.decidable);
     }
 

@@ -47,10 +47,16 @@ impl<'a> Wanted<'a> {
     }
 
     /// The target's rows must stand still. `undo` holds rows to add to the copy, or take from it, first.
-    pub async fn compare(&self, conn: &mut Conn, undo: Option<(&Spool, usize)>, progress: &Progress) -> Result<Differences> {
+    pub async fn compare(
+        &self,
+        conn: &mut Conn,
+        undo: Option<(&Spool, usize)>,
+        progress: &Progress,
+    ) -> Result<Differences> {
         let seed = fastrand::u64(..);
         let key = &self.table.key;
-        let bucket = |row: &[u8]| (if key.is_empty() { xxh3_64(row) } else { xxh3_64(&row::key(row, key)) }) as usize % BUCKETS;
+        let bucket =
+            |row: &[u8]| (if key.is_empty() { xxh3_64(row) } else { xxh3_64(&row::key(row, key)) }) as usize % BUCKETS;
 
         let (mut sums, mut cost) = (vec![0u128; BUCKETS], 0);
         let sum = |row: &[u8], wanted: bool| {
@@ -130,7 +136,8 @@ impl Differences {
             false => Net { before: None, after: Some(row) },
         };
         if self.table.key.is_empty() {
-            let repeated = move |(row, copies): (Row, i64)| std::iter::repeat_n(net(row, copies), copies.unsigned_abs() as usize);
+            let repeated =
+                move |(row, copies): (Row, i64)| std::iter::repeat_n(net(row, copies), copies.unsigned_abs() as usize);
             return Ok(Box::new(counts.into_iter().flat_map(repeated)));
         }
         counts.sort_by_key(|(_, copies)| *copies);

@@ -125,7 +125,9 @@ impl Layout {
                 Standing::Stale => key.cascades(),
                 Standing::Unfollowed => key.cascades() && ledger.get(name).is_some_and(|e| e.cascade_sources.is_none()),
                 Standing::Absent => false,
-                parent => in_cascading_group && self.place(&key.parent).is_some() && parent != ledger.standing(name, split),
+                parent => {
+                    in_cascading_group && self.place(&key.parent).is_some() && parent != ledger.standing(name, split)
+                }
             })
         };
         self.places.values().filter(unsound).map(|place| place.table.name().clone()).collect()

@@ -59,6 +59,7 @@ impl Load {
         let tables = &copy.plan.tables;
         jobs.sort_by_key(|job| tables[job.index].1);
         let mut conn = replicator.target.connect().await?;
+        replicator.target.enlist(&mut conn, 0).await?;
         for job in &jobs {
             let Some(existing) = &job.existing else { continue };
             let mut mending = Mending { conn: &mut conn, source: &tables[job.index].0 };
@@ -76,7 +77,7 @@ impl Load {
             jobs: Mutex::new(jobs),
             load: self,
         });
-        let mut workers: JoinSet<_> = (0..loaders).map(|_| shared.clone().work()).collect();
+        let mut workers: JoinSet<_> = (1..=loaders).map(|slot| shared.clone().work(slot as u8)).collect();
         let mut written = BTreeMap::new();
         while let Some(done) = workers.join_next().await {
             written.extend(done.map_err(|error| Fault::retry(error.to_string()))??);
@@ -90,15 +91,18 @@ impl Load {
 }
 
 impl Shared {
-    async fn work(self: Arc<Self>) -> Result<Vec<(TableName, u64)>> {
+    async fn work(self: Arc<Self>, slot: u8) -> Result<Vec<(TableName, u64)>> {
         let Replicator { target, name, .. } = &*self.load.replicator;
         let mut writer = target.writer().await?;
+        target.enlist(&mut writer.conn, slot).await?;
         let mut written = Vec::new();
         while let Some(job) = { self.jobs.lock().pop() } {
             let (source, estimate) = &self.load.copy.plan.tables[job.index];
             let rows = self.table(&mut writer, source, *estimate, &job).await.map_err(|failure| match failure {
                 Failure::Fault(fault) => fault,
-                Failure::Refused(why) => Fault::halt(format!("{why}. Mend the table there, then run `rowbus resume {name}`")),
+                Failure::Refused(why) => {
+                    Fault::halt(format!("{why}. Mend the table there, then run `rowbus resume {name}`"))
+                }
                 Failure::EventsRefused(why) => target.stop_using_events(&why),
                 Failure::CannotCascade(table) => Fault::retry(format!("a foreign key holds {table}")),
             });
@@ -136,7 +140,8 @@ impl Shared {
         while let Some(rows) = blocks.try_next().await? {
             self.progress.add(rows.len() as u64);
             uncommitted += rows.iter().map(Row::len).sum::<usize>();
-            written += self.write(writer, vec![Step { table: wanted.table.clone(), write: Write::Insert(rows) }]).await?;
+            written +=
+                self.write(writer, vec![Step { table: wanted.table.clone(), write: Write::Insert(rows) }]).await?;
             if uncommitted >= TRANSACTION_BYTES {
                 writer.finish().await?;
                 uncommitted = 0;

@@ -134,8 +134,8 @@ fn bind(shape: &Shape, ledger: &Ledger, layout: &Layout) -> Result<Binding, Stri
     let (Some(place), Some(entry)) = (layout.place(name), ledger.get(name)) else {
         return Err(format!("the target has drifted: it has no table {name}"));
     };
-    let adapter = Adapter::new(&shape.columns, &place.table)
-        .map_err(|why| format!("the target has drifted: {name} {why}"))?;
+    let adapter =
+        Adapter::new(&shape.columns, &place.table).map_err(|why| format!("the target has drifted: {name} {why}"))?;
     Ok(Binding { place: place.clone(), route: entry.route, adapter })
 }
 

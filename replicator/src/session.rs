@@ -114,7 +114,11 @@ enum Wake {
 }
 
 impl<'a> Session<'a> {
-    pub async fn run(replicator: &'a Arc<Replicator>, memory: &'a mut Memory, holds: &mut mpsc::Receiver<Hold>) -> Stop {
+    pub async fn run(
+        replicator: &'a Arc<Replicator>,
+        memory: &'a mut Memory,
+        holds: &mut mpsc::Receiver<Hold>,
+    ) -> Stop {
         let started = tokio::select! {
             started = Self::start(replicator, memory) => started,
             () = replicator.shutdown.cancelled() => Err(Stop::Again),
@@ -164,7 +168,9 @@ impl<'a> Session<'a> {
     fn is_settled(&self) -> bool {
         let header = &self.ledger.header;
         let passed = |id| self.position().is_some_and(|position| position.contains(id));
-        self.router.floors.is_empty() && header.split.is_none() && header.intent.as_ref().is_none_or(|ddl| passed(&ddl.id))
+        self.router.floors.is_empty()
+            && header.split.is_none()
+            && header.intent.as_ref().is_none_or(|ddl| passed(&ddl.id))
     }
 
     /// Does what has fallen due at the stream's position.
@@ -222,13 +228,15 @@ impl<'a> Session<'a> {
 
     /// Saves the ledger, with every lane's checkpoint at the stream's position. The lanes must be drained.
     async fn level(&mut self, lanes: usize) -> Step {
-        let position = self.stream.as_ref().map(|stream| &stream.cursor.position).filter(|_| self.router.floors.is_empty());
+        let position =
+            self.stream.as_ref().map(|stream| &stream.cursor.position).filter(|_| self.router.floors.is_empty());
         let Some(position) = position else { return Ok(self.store.save(&mut self.ledger, None).await?) };
         self.ledger.header.intent.take_if(|intent| position.contains(&intent.id));
         self.ledger.header.untidy = false;
         self.store.save(&mut self.ledger, Some((position, lanes))).await?;
         if lanes != self.lanes.count() {
-            (self.lanes, self.batch) = (Lanes::start(&self.replicator.target, self.store.epoch, lanes), Batch::new(lanes));
+            (self.lanes, self.batch) =
+                (Lanes::start(&self.replicator.target, self.store.epoch, lanes), Batch::new(lanes));
         }
         self.lanes.saved_at(position);
         self.levelled_at = Instant::now();
@@ -292,7 +300,9 @@ impl<'a> Session<'a> {
             // Another part's halt is no halt of ours: it passes when that part is mended.
             Some(fault) => Err(Fault::retry(fault.to_string())),
             None if self.is_complete() => Ok(State::Streaming),
-            None if self.stream.is_none() && !self.copying.as_ref().is_some_and(Copying::reconciles) => Ok(State::Copying),
+            None if self.stream.is_none() && !self.copying.as_ref().is_some_and(Copying::reconciles) => {
+                Ok(State::Copying)
+            }
             None => Ok(State::Reconciling),
         };
         if self.shown.as_ref() != Some(&state) {

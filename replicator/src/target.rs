@@ -18,13 +18,13 @@ mod writer;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+pub use check::Failure;
 use rowbus_model::{Fault, Result, TableName, Vendor};
 use rowbus_mysql::binlog::EventWriter;
 use rowbus_mysql::{Conn, Endpoint, sql};
 pub use schema::{Mending, definition_differences, fingerprint, part_names};
 pub use state::{Store, Stored, read_state};
 pub use table::{Adapter, Catalog, Table};
-pub use check::Failure;
 pub use writer::Writer;
 
 /// Takes every value that a source can hold.
@@ -83,8 +83,10 @@ impl Target {
     /// A connection whose reads all see this moment.
     pub async fn view(&self) -> Result<Conn> {
         let mut conn = self.connect().await?;
-        conn.execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT")
-            .await?;
+        conn.execute(
+            "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT",
+        )
+        .await?;
         Ok(conn)
     }
 

@@ -193,7 +193,9 @@ impl Pending {
             match &step.write {
                 Write::Delete(rows) => rows.iter().try_for_each(|row| undo(row, true))?,
                 Write::Insert(rows) => rows.iter().try_for_each(|row| undo(row, false))?,
-                Write::Update(pairs) => pairs.iter().try_for_each(|(a, b)| undo(a, true).and_then(|()| undo(b, false)))?,
+                Write::Update(pairs) => {
+                    pairs.iter().try_for_each(|(a, b)| undo(a, true).and_then(|()| undo(b, false)))?
+                }
                 Write::Cascade(..) => cascading.push(step.table.name().clone()),
             }
         }

@@ -116,7 +116,8 @@ impl Session<'_> {
         }
         self.store.save(&mut self.ledger, None).await?;
 
-        let gone = self.not_in(&copy, &copying.tables).into_iter().filter(|name| self.ledger.claim(name) != Claim::None);
+        let gone =
+            self.not_in(&copy, &copying.tables).into_iter().filter(|name| self.ledger.claim(name) != Claim::None);
         self.store.drop_tables(&gone.collect::<Vec<_>>()).await?;
         self.store.create_databases(&copy.plan.databases, &self.catalog, copying.tables.scope.is_some()).await?;
         tracing::info!(tables = jobs.len(), position = %copy.plan.position, "copying");
@@ -134,9 +135,12 @@ impl Session<'_> {
 
     /// The live tables whose cascades would reach the copied ones while those are being written.
     fn tied_to<'d>(&self, sources: impl Iterator<Item = &'d Definition>) -> Vec<TableName> {
-        let checked = |name| self.layout.place(name).is_some_and(|p| p.cascades_on_delete || !p.cascading_columns.is_empty());
+        let checked =
+            |name| self.layout.place(name).is_some_and(|p| p.cascades_on_delete || !p.cascading_columns.is_empty());
         let keys = sources.flat_map(|source| &source.foreign_keys).filter(|key| key.cascades() || checked(&key.parent));
-        keys.map(|key| key.parent.clone()).filter(|parent| self.ledger.standing(parent, None) == Standing::Live).collect()
+        keys.map(|key| key.parent.clone())
+            .filter(|parent| self.ledger.standing(parent, None) == Standing::Live)
+            .collect()
     }
 
     /// For a table that the target already has: on what terms it is ours, and whether a new one must replace it.
@@ -191,7 +195,9 @@ impl Session<'_> {
             Some(stream) if stream.covers(at) => (split(stream, false), true),
             Some(stream) => {
                 let name = &self.replicator.name;
-                let why = format!("the target, at {stream}, and the copy, at {at}, have diverged. Run `rowbus resync {name}`");
+                let why = format!(
+                    "the target, at {stream}, and the copy, at {at}, have diverged. Run `rowbus resync {name}`"
+                );
                 return Err(Fault::Halt(why).into());
             }
         };

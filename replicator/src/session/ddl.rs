@@ -43,7 +43,9 @@ impl Session<'_> {
 
         let ran = self.store.run_ddl(&action, ddl).await.map_err(|fault| match fault {
             Fault::Halt(why) => {
-                let subject = names.first().map_or_else(|| ddl.effect.database().unwrap_or_default().into(), TableName::to_string);
+                let subject = names
+                    .first()
+                    .map_or_else(|| ddl.effect.database().unwrap_or_default().into(), TableName::to_string);
                 Stop::At(id.clone(), format!("the target refuses the source's DDL on {subject}: {why}"))
             }
             fault => fault.into(),
@@ -83,7 +85,9 @@ impl Session<'_> {
             let old_parts = old.map(|old| part_names(old)).transpose()?.unwrap_or_default();
             let mut parts = part_names(new)?;
             self.ledger.edit(name, |entry| {
-                parts.retain(|part| !old_parts.contains(part) || entry.inherited.as_ref().is_none_or(|set| set.contains(part)));
+                parts.retain(|part| {
+                    !old_parts.contains(part) || entry.inherited.as_ref().is_none_or(|set| set.contains(part))
+                });
                 entry.inherited = Some(parts);
                 entry.cascade_sources.take_if(|_| old.is_none_or(|old| old.foreign_keys != new.foreign_keys));
             });

@@ -196,7 +196,9 @@ impl<'a> Session<'a> {
 
 fn check_source(replicator: &Replicator, store: &Store, head: &Head, stored: Option<&Stored>) -> Result<()> {
     if head.source.is_empty() {
-        return Err(Fault::retry(head.halted.clone().unwrap_or_else(|| "no upstream has reached the source yet".into())));
+        return Err(Fault::retry(
+            head.halted.clone().unwrap_or_else(|| "no upstream has reached the source yet".into()),
+        ));
     }
     if head.source == store.conn.server().identity {
         return Err(Fault::halt("the target is the source itself: point `target` at another server"));

@@ -53,7 +53,13 @@ pub enum Check {
     Columns(Arc<Table>),
     NoTriggers,
     /// Row events of several tables share a statement, and then this is the last of them.
-    Rows { table: Arc<Table>, verb: Verb, rows: usize, first: Vec<u8>, as_events: bool },
+    Rows {
+        table: Arc<Table>,
+        verb: Verb,
+        rows: usize,
+        first: Vec<u8>,
+        as_events: bool,
+    },
 }
 
 impl Check {
@@ -102,7 +108,9 @@ impl Check {
             }
             Some(UNKNOWN_ERROR | READ_ONLY) if *as_events => Failure::EventsRefused(error.to_string()),
             _ => match Fault::from(error) {
-                Fault::Halt(why) => Failure::Refused(format!("the target refuses {} of {}: {why}", self.row(), table.name())),
+                Fault::Halt(why) => {
+                    Failure::Refused(format!("the target refuses {} of {}: {why}", self.row(), table.name()))
+                }
                 fault => fault.into(),
             },
         }
@@ -115,7 +123,11 @@ impl Check {
             Verb::Update | Verb::Cascade => "changed",
             Verb::Insert => "inserted",
         };
-        Failure::Refused(format!("the target has drifted: {} {state} {}, which the source {done}", table.name(), self.row()))
+        Failure::Refused(format!(
+            "the target has drifted: {} {state} {}, which the source {done}",
+            table.name(),
+            self.row()
+        ))
     }
 
     fn row(&self) -> String {

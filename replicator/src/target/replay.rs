@@ -33,7 +33,11 @@ impl Store {
                     conn.execute(format!("DROP DATABASE IF EXISTS {}", sql::ident(name))).await?;
                 }
                 // MariaDB's CREATE OR REPLACE DATABASE.
-                if words(ddl).iter().find(|word| ["CREATE", "DROP"].contains(&word.as_str())).is_some_and(|w| w == "CREATE") {
+                if words(ddl)
+                    .iter()
+                    .find(|word| ["CREATE", "DROP"].contains(&word.as_str()))
+                    .is_some_and(|w| w == "CREATE")
+                {
                     create_database(conn, name, ddl).await?;
                 }
             }
@@ -89,9 +93,12 @@ async fn replay(conn: &mut Conn, session: &Session, statement: &[u8]) -> Result<
         ("auto_increment_offset", session.auto_increment.1.to_string()),
     ];
     settings.extend(session.time_zone.as_deref().map(|zone| ("time_zone", sql::string(zone))));
-    settings.extend(session.explicit_defaults_for_timestamp.map(|on| ("explicit_defaults_for_timestamp", u8::from(on).to_string())));
+    settings.extend(
+        session.explicit_defaults_for_timestamp.map(|on| ("explicit_defaults_for_timestamp", u8::from(on).to_string())),
+    );
     let mut restore = format!(
-        "SET NAMES utf8mb4, sql_mode = '{LAX_MODE}', timestamp = DEFAULT, time_zone = '+00:00', explicit_defaults_for_timestamp = 1"
+        "SET character_set_client = utf8mb4, character_set_connection = utf8mb4, sql_mode = '{LAX_MODE}', \
+         timestamp = DEFAULT, time_zone = '+00:00', explicit_defaults_for_timestamp = 1"
     );
     if conn.server().vendor == Vendor::MySql {
         // Setting these takes a privilege, even to the values that they have.
@@ -101,7 +108,9 @@ async fn replay(conn: &mut Conn, session: &Session, statement: &[u8]) -> Result<
         ];
         for (name, value) in wanted {
             let current = conn.query(format!("SHOW SESSION VARIABLES LIKE '{name}'")).await?;
-            if let Some((value, current)) = value.zip(current.first()).filter(|(value, current)| *value != current.text(1)) {
+            if let Some((value, current)) =
+                value.zip(current.first()).filter(|(value, current)| *value != current.text(1))
+            {
                 settings.push((name, sql::string(value)));
                 restore += &format!(", {name} = {}", sql::string(current.text(1)));
             }

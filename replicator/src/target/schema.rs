@@ -16,7 +16,8 @@ const LATE_INDEX_ROWS: u64 = 10_000;
 
 pub(super) async fn drop_tables(conn: &mut Conn, tables: &[TableName]) -> Result<()> {
     for chunk in tables.chunks(100) {
-        conn.execute(format!("DROP TABLE IF EXISTS {}", chunk.iter().map(sql::table).collect::<Vec<_>>().join(", "))).await?;
+        conn.execute(format!("DROP TABLE IF EXISTS {}", chunk.iter().map(sql::table).collect::<Vec<_>>().join(", ")))
+            .await?;
     }
     Ok(())
 }
@@ -57,13 +58,25 @@ fn parts(definition: &Definition) -> Result<Vec<Part>> {
         let index = definition.indexes.iter().find(|index| index.name == clause.name);
         let meaning = format!("{:?}", index.map(|index| (index.unique, &index.parts)));
         let name = sql::ident(&clause.name);
-        Part { label: format!("index {name}"), add: clause.sql, drop: format!("INDEX {name}"), meaning, is_foreign_key: false }
+        Part {
+            label: format!("index {name}"),
+            add: clause.sql,
+            drop: format!("INDEX {name}"),
+            meaning,
+            is_foreign_key: false,
+        }
     });
     let constraints = create.constraints.into_iter().map(|constraint| {
         let meaning = format!("{:?}", definition.foreign_keys.iter().find(|key| key.name == constraint.name));
         let name = sql::ident(&constraint.name);
         let drop = format!("{} {name}", if constraint.foreign { "FOREIGN KEY" } else { "CONSTRAINT" });
-        Part { label: format!("constraint {name}"), add: constraint.sql, drop, meaning, is_foreign_key: constraint.foreign }
+        Part {
+            label: format!("constraint {name}"),
+            add: constraint.sql,
+            drop,
+            meaning,
+            is_foreign_key: constraint.foreign,
+        }
     });
     Ok(indexes.chain(constraints).collect())
 }
@@ -173,9 +186,7 @@ impl Mending<'_> {
         // A foreign key would make an index of its own, and a counter must have one.
         if estimated_rows >= LATE_INDEX_ROWS && source.foreign_keys.is_empty() {
             let counts = |at: usize| source.details[at].extra.contains("auto_increment");
-            let late = |index: &&Index| {
-                !index.unique && !index.parts.iter().filter_map(|part| part.column).any(counts)
-            };
+            let late = |index: &&Index| !index.unique && !index.parts.iter().filter_map(|part| part.column).any(counts);
             create.indexes.retain(|clause| !source.indexes.iter().filter(late).any(|index| index.name == clause.name));
         }
         self.run(&create.to_sql(name)).await
@@ -194,7 +205,9 @@ impl Mending<'_> {
         let (table, shadow) = (sql::table(name), sql::table(shadow));
         // Foreign keys would follow their parent into its retirement, so a parent is missing for a moment instead.
         let script = match self.conn.query(children).await?.is_empty() {
-            true => format!("DROP TABLE IF EXISTS {old}; RENAME TABLE {table} TO {old}, {shadow} TO {table}; DROP TABLE {old}"),
+            true => format!(
+                "DROP TABLE IF EXISTS {old}; RENAME TABLE {table} TO {old}, {shadow} TO {table}; DROP TABLE {old}"
+            ),
             false => format!("DROP TABLE {table}; RENAME TABLE {shadow} TO {table}"),
         };
         self.run(script.as_bytes()).await
@@ -204,11 +217,13 @@ impl Mending<'_> {
     pub async fn drop_surplus(&mut self, target: &Definition, inherited: Option<&BTreeSet<String>>) -> Result<()> {
         let wanted = part_names(self.source)?;
         let mut surplus = parts_missing(target, self.source)?;
-        surplus.retain(|part| wanted.contains(&part.label) || inherited.is_none_or(|names| names.contains(&part.label)));
+        surplus
+            .retain(|part| wanted.contains(&part.label) || inherited.is_none_or(|names| names.contains(&part.label)));
         // An index that a foreign key uses can only go after it, so the keys that stay are added again.
         if surplus.iter().any(|part| !part.is_foreign_key) {
             surplus.retain(|part| !part.is_foreign_key || !wanted.contains(&part.label));
-            surplus.extend(parts(target)?.into_iter().filter(|part| part.is_foreign_key && wanted.contains(&part.label)));
+            surplus
+                .extend(parts(target)?.into_iter().filter(|part| part.is_foreign_key && wanted.contains(&part.label)));
         }
         surplus.sort_by_key(|part| !part.is_foreign_key);
         for part in surplus {
@@ -257,7 +272,8 @@ impl Mending<'_> {
 impl Store {
     /// Creates the databases that are missing. With `align`, the others take the source's collation too.
     pub async fn create_databases(&mut self, databases: &[Database], catalog: &Catalog, align: bool) -> Result<()> {
-        let present = self.conn.query("SELECT schema_name, default_collation_name FROM information_schema.schemata").await?;
+        let present =
+            self.conn.query("SELECT schema_name, default_collation_name FROM information_schema.schemata").await?;
         for Database { name, collation } in databases {
             let known = catalog.has_collation(collation);
             let option = if known { format!("COLLATE {}", sql::string(collation)) } else { String::new() };

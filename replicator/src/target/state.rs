@@ -2,7 +2,7 @@
 //!
 //! Every write, of rows or of state, is in a transaction that first checks the owner's epoch. A new owner raises the
 //! epoch, which waits for the old owner's open transactions and fails its later ones. DDL cannot be in a transaction,
-//! so it runs on the connection that holds the owner's named lock, which a server keeps until the statement has ended.
+//! so it runs on connections that hold named locks, which a server keeps until the statement has ended.
 
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
@@ -16,15 +16,27 @@ use super::Target;
 use crate::ledger::Ledger;
 
 const OWNER: &str = "bus VARBINARY(255) NOT NULL, replicator VARBINARY(255) NOT NULL";
-const NO_SUCH_DATABASE: u16 = 1049;
-const NO_SUCH_TABLE: u16 = 1146;
+/// The named locks below it are the loaders'.
+const OWNER_SLOT: usize = 256;
 const ROWS_A_STATEMENT: usize = 500;
 
 fn schema() -> String {
     let tables = [
-        ("checkpoint", "lane SMALLINT NOT NULL, epoch BIGINT NOT NULL, sequence BIGINT NOT NULL, position MEDIUMBLOB NOT NULL", ", lane"),
-        ("ledger", "table_schema VARBINARY(255) NOT NULL, table_name VARBINARY(255) NOT NULL, entry LONGBLOB NOT NULL", ", table_schema, table_name"),
-        ("skipped", "transaction_id VARBINARY(255) NOT NULL, skipped_at DATETIME NOT NULL, reason TEXT NOT NULL", ", transaction_id"),
+        (
+            "checkpoint",
+            "lane SMALLINT NOT NULL, epoch BIGINT NOT NULL, sequence BIGINT NOT NULL, position MEDIUMBLOB NOT NULL",
+            ", lane",
+        ),
+        (
+            "ledger",
+            "table_schema VARBINARY(255) NOT NULL, table_name VARBINARY(255) NOT NULL, entry LONGBLOB NOT NULL",
+            ", table_schema, table_name",
+        ),
+        (
+            "skipped",
+            "transaction_id VARBINARY(255) NOT NULL, skipped_at DATETIME NOT NULL, reason TEXT NOT NULL",
+            ", transaction_id",
+        ),
         // Last, since its presence stands for all.
         ("owner", "epoch BIGINT NOT NULL, format INT NOT NULL", ""),
     ];
@@ -65,10 +77,11 @@ impl Stored {
 }
 
 async fn read_epoch(target: &Target, conn: &mut Conn) -> Result<Option<u64>> {
-    let rows = match conn.query(format!("SELECT epoch, format FROM _rowbus.owner WHERE {}", target.owner_condition())).await {
-        Err(error) if matches!(error.code(), Some(NO_SUCH_DATABASE | NO_SUCH_TABLE)) => return Ok(None),
-        rows => rows?,
-    };
+    let rows =
+        match conn.query(format!("SELECT epoch, format FROM _rowbus.owner WHERE {}", target.owner_condition())).await {
+            Err(error) if error.is_missing_table() => return Ok(None),
+            rows => rows?,
+        };
     let Some(row) = rows.first() else { return Ok(None) };
     codec::check_format(row.parse(1).unwrap_or_default())?;
     Ok(row.parse(0))
@@ -93,6 +106,24 @@ pub async fn read_state(target: &Target, conn: &mut Conn) -> Result<Option<Store
     Ok(header.map(|header| Stored { ledger: Ledger::new(header, tables), checkpoints }))
 }
 
+async fn hold(conn: &mut Conn, locks: &str) -> Result<()> {
+    if conn.query_row(format!("SELECT {locks}")).await?.parse(0) == Some(1) {
+        return Ok(());
+    }
+    Err(Fault::retry("the target is held by another process of this replicator, or by DDL that an earlier one started"))
+}
+
+impl Target {
+    fn lock_name(&self, slot: usize) -> String {
+        format!("'rowbus {:x} {slot}'", xxh3_128(self.owner_condition().as_bytes()))
+    }
+
+    /// For a connection that defines tables: the next owner waits until it has gone.
+    pub async fn enlist(&self, conn: &mut Conn, slot: u8) -> Result<()> {
+        hold(conn, &format!("GET_LOCK({}, 3)", self.lock_name(slot.into()))).await
+    }
+}
+
 /// The owner's connection.
 pub struct Store {
     pub conn: Conn,
@@ -107,12 +138,10 @@ impl Store {
     pub async fn acquire(target: &Target) -> Result<(Self, Option<Stored>)> {
         let mut conn = target.connect().await?;
         let owner = target.owner_condition();
-        let lock = conn.query(format!("SELECT GET_LOCK('rowbus {:x}', 3)", xxh3_128(owner.as_bytes()))).await?;
-        if lock.first().and_then(|row| row.parse(0)) != Some(1) {
-            return Err(Fault::retry(
-                "the target is held by another process of this replicator, or by DDL that an earlier one started",
-            ));
-        }
+        let free = |slot| format!("GET_LOCK({0}, 3) AND RELEASE_LOCK({0})", target.lock_name(slot));
+        let loaders_gone: Vec<_> = (0..=u8::MAX.into()).map(free).collect();
+        hold(&mut conn, &format!("GET_LOCK({}, 3) AND {}", target.lock_name(OWNER_SLOT), loaders_gone.join(" AND ")))
+            .await?;
         let previous = read_epoch(target, &mut conn).await?;
         let epoch = previous.unwrap_or_default() + 1;
         if previous.is_some() {
@@ -144,7 +173,9 @@ impl Store {
         let put = |script: &mut String, database: &str, table: &str, entry: Option<Vec<u8>>| {
             let (database, table) = (sql::string(database), sql::string(table));
             match entry {
-                Some(entry) => write!(script, "REPLACE _rowbus.ledger VALUES ({names}, {database}, {table}, {});", hex(&entry)),
+                Some(entry) => {
+                    write!(script, "REPLACE _rowbus.ledger VALUES ({names}, {database}, {table}, {});", hex(&entry))
+                }
                 None => write!(
                     script,
                     "DELETE FROM _rowbus.ledger WHERE {owner} AND table_schema = {database} AND table_name = {table};"
@@ -167,7 +198,8 @@ impl Store {
             } else {
                 script += &format!("DELETE FROM _rowbus.checkpoint WHERE {owner};");
                 for lane in 0..lanes {
-                    script += &format!("INSERT INTO _rowbus.checkpoint VALUES ({names}, {lane}, {epoch}, 0, {position});");
+                    script +=
+                        &format!("INSERT INTO _rowbus.checkpoint VALUES ({names}, {lane}, {epoch}, 0, {position});");
                 }
             }
         }
@@ -179,7 +211,9 @@ impl Store {
     pub async fn record_skip(&mut self, id: &TxId, reason: &str) -> Result<()> {
         let (bus, replicator) = &*self.target.owner;
         let (id, reason) = (sql::string(&id.to_string()), sql::string(reason));
-        self.conn.execute(format!("REPLACE _rowbus.skipped VALUES ({bus}, {replicator}, {id}, NOW(), {reason})")).await?;
+        self.conn
+            .execute(format!("REPLACE _rowbus.skipped VALUES ({bus}, {replicator}, {id}, NOW(), {reason})"))
+            .await?;
         Ok(())
     }
 }

@@ -50,7 +50,11 @@ impl<'a> Sql<'a> {
         Ok(())
     }
 
-    fn tuple<T>(&mut self, items: impl IntoIterator<Item = T>, write: impl FnMut(&mut Self, T) -> Result<()>) -> Result<()> {
+    fn tuple<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T>,
+        write: impl FnMut(&mut Self, T) -> Result<()>,
+    ) -> Result<()> {
         self.push(&["("]);
         self.list(",", items, write)?;
         self.push(&[")"]);

@@ -135,10 +135,15 @@ impl Adapter {
             let is_long_text = ours.kind == Kind::Blob { length_bytes: 4 } && ours.charset() == Some("utf8mb4");
             match theirs.kind {
                 _ if detail.generated == Generated::Virtual => Ok(Change::Blank),
-                _ if theirs.nullable && !ours.nullable => Err(format!("refuses NULL in `{}`, unlike the source", ours.name)),
+                _ if theirs.nullable && !ours.nullable => {
+                    Err(format!("refuses NULL in `{}`, unlike the source", ours.name))
+                }
                 _ if ours.holds_same(theirs) => Ok(Change::None),
                 Kind::Json if is_long_text => Ok(Change::JsonToText),
-                _ => Err(format!("has another type or character set than the source in `{}` ({})", ours.name, detail.sql_type)),
+                _ => Err(format!(
+                    "has another type or character set than the source in `{}` ({})",
+                    ours.name, detail.sql_type
+                )),
             }
         };
         let changes = ours.iter().zip(details).zip(columns).map(change).collect::<Result<Vec<_>, _>>()?;

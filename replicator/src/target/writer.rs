@@ -160,7 +160,9 @@ impl Writer {
                         let pairs = self.next_chunk(&mut rest, usize::MAX, |(_, after)| after.len());
                         let afters = pairs.iter().map(|(_, after)| after);
                         match events {
-                            Some(events) => events.updates(&mut self.scratch, pairs.iter().map(|(a, b)| (&a[..], &b[..])))?,
+                            Some(events) => {
+                                events.updates(&mut self.scratch, pairs.iter().map(|(a, b)| (&a[..], &b[..])))?
+                            }
                             None => self.sql(table).put("REPLACE", afters.clone())?,
                         }
                         self.queue(table, Verb::Update, afters, events.is_some()).await?;
