@@ -32,13 +32,16 @@ pub fn arguments() -> impl Iterator<Item = String> {
     std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned())
 }
 
-/// Parsers quote the input that they refuse. This takes out every one of `inputs` that could be a server's URL.
+/// Parsers quote the input that they refuse. This takes out every one of `inputs` that could hold a password.
 pub fn hide_passwords(mut message: String, inputs: impl IntoIterator<Item = String>) -> String {
     for input in inputs {
         let is_option = input.starts_with("--");
         let input = input.split_once('=').filter(|_| is_option).map_or(input.as_str(), |(_, value)| value);
-        let has_login = input.rsplit_once('@').is_some_and(|(login, _)| login.contains(':'));
-        if has_login || input.contains("://") || input.to_lowercase().contains("password=") {
+        let has_password = match input.rsplit_once('@') {
+            Some((login, _)) => login.trim_start_matches("mysql://").contains(':'),
+            None => input.contains("://"),
+        };
+        if has_password || input.to_lowercase().contains("password=") {
             message = message.replace(input, "...").replace(&format!("{input:?}"), "\"...\"");
         }
     }
