@@ -1,0 +1,38 @@
+//! Syncs and trims the log, and removes the runs that nothing holds.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rowbus_model::{Fault, Result};
+
+use crate::log::Log;
+use crate::session::Session;
+
+/// What a crash loses of the log is fetched again, so it need not be synced often.
+const PERIOD: Duration = Duration::from_secs(1);
+/// A lease that is not used for this long lapses when it keeps the log from being trimmed.
+const IDLE_LEASE: Duration = Duration::from_mins(10);
+
+/// Returns only if the store fails.
+pub async fn run(session: &Session, log: &Arc<Log>) -> Fault {
+    loop {
+        tokio::time::sleep(PERIOD).await;
+        let (ours, log) = (session.clone(), log.clone());
+        if let Err(fault) = session.blocking(move || sweep(&ours, &log)).await {
+            return fault;
+        }
+    }
+}
+
+fn sweep(session: &Session, log: &Log) -> Result<()> {
+    let part = &session.part;
+    if log.save()? {
+        part.store.sync()?;
+    }
+    if let Some(blocked_at) = log.trim(part.limits, &part.shelf.positions())? {
+        part.shelf.press(blocked_at, IDLE_LEASE);
+    }
+    let started = Instant::now();
+    while part.store.collect()? && started.elapsed() < PERIOD && !session.stop.is_cancelled() {}
+    Ok(())
+}
