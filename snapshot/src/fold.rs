@@ -122,3 +122,6 @@ impl Fold<'_> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests;

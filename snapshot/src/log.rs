@@ -304,3 +304,6 @@ impl Extent {
         latest.expect("a log has a scope from its creation on").1
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -175,3 +175,6 @@ fn is_due_for_merge(older: &Run, newer: &[Arc<Run>]) -> bool {
     let is_near = |size: fn(&Run) -> u64| newer.iter().map(|run| size(run)).sum::<u64>() * TIER_RATIO >= size(older);
     older.bytes() < SMALL_RUN_BYTES || is_near(Run::bytes) || is_near(Run::entries)
 }
+
+#[cfg(test)]
+mod tests;

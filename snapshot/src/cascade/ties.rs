@@ -211,3 +211,25 @@ impl Link {
         Some(value)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_matches_by_its_bytes_only_under_a_binary_collation() {
+        let how = |kind, collation: Option<&str>| {
+            let column =
+                Column { name: "c".into(), kind, nullable: true, collation: collation.map(Into::into), labels: vec![] };
+            matching(&column, &column)
+        };
+        let (varchar, char) = (Kind::VarChar { max_bytes: 8 }, Kind::Char { max_bytes: 8 });
+        assert!(
+            matches!(how(varchar, None), Some(Matching::Bytes)) && matches!(how(char, None), Some(Matching::Bytes))
+        );
+        assert!(matches!(how(varchar, Some("utf8mb4_0900_bin")), Some(Matching::Bytes)));
+        assert!(matches!(how(char, Some("ascii_bin")), Some(Matching::IgnoringTrailingSpaces)));
+        assert!(how(varchar, Some("utf8mb4_general_ci")).is_none() && how(varchar, Some("utf16_bin")).is_none());
+        assert!(how(Kind::Double, None).is_none());
+    }
+}
