@@ -5,8 +5,8 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
-use rowbus_net::{Address, Reporter, Status};
+use indicatif::{HumanCount, HumanDuration, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use rowbus_net::{Address, CopyProgress, Reporter, Status};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -66,39 +66,50 @@ pub async fn show_copies(parts: &[(Reporter, Address)]) -> Infallible {
 /// One part's copy: a bar on a terminal, and elsewhere a line in the log now and then.
 pub struct CopyBar {
     part: String,
-    /// With the time of its last log line.
-    bar: Option<(ProgressBar, Instant)>,
+    watch: Option<Watch>,
+}
+
+/// A copy, since it was first seen. Earlier rows do not count towards the rate.
+struct Watch {
+    bar: ProgressBar,
+    since: Instant,
+    first_rows: u64,
+    logged_at: Instant,
 }
 
 impl CopyBar {
     pub fn new(part: &str) -> Self {
-        Self { part: part.into(), bar: None }
+        Self { part: part.into(), watch: None }
     }
 
     pub fn show(&mut self, status: &Status) {
-        let Some(copy) = status.copy else { return self.bar = None };
-        let (bar, logged_at) = self.bar.get_or_insert_with(|| (new_bar(&self.part, copy.rows), Instant::now()));
-        bar.set_length(copy.estimated_rows);
-        bar.set_position(copy.rows);
-        if !is_terminal() && logged_at.elapsed() >= LOG_PROGRESS_EVERY {
-            *logged_at = Instant::now();
-            let (rows, of_about, rows_per_second) = (copy.rows, copy.estimated_rows, bar.per_sec() as u64);
-            tracing::info!(part = %self.part, rows, of_about, rows_per_second, "{}", status.state);
+        // Fewer rows than before belong to another copy.
+        self.watch.take_if(|watch| status.copy.is_none_or(|copy| copy.rows < watch.bar.position()));
+        let Some(CopyProgress { rows, estimated_rows }) = status.copy else { return };
+        let watch = self.watch.get_or_insert_with(|| Watch::new(&self.part, rows));
+        let rate = (rows.saturating_sub(watch.first_rows) as f64 / watch.since.elapsed().as_secs_f64()) as u64;
+        let pace = estimated_rows.saturating_sub(rows).checked_div(rate).map(|seconds| {
+            format!(", {} rows/s, {:#} left", HumanCount(rate), HumanDuration(Duration::from_secs(seconds)))
+        });
+        watch.bar.update(|bar| {
+            bar.set_len(estimated_rows);
+            bar.set_pos(rows);
+        });
+        watch.bar.set_message(pace.unwrap_or_default());
+        if !is_terminal() && watch.logged_at.elapsed() >= LOG_PROGRESS_EVERY {
+            watch.logged_at = Instant::now();
+            tracing::info!(part = %self.part, rows, estimated_rows, rows_per_second = rate, "{}", status.state);
         }
     }
 }
 
-fn new_bar(part: &str, rows: u64) -> ProgressBar {
-    let rate = |state: &ProgressState, out: &mut dyn std::fmt::Write| {
-        write!(out, "{}", indicatif::HumanCount(state.per_sec() as u64)).ok();
-    };
-    let style =
-        ProgressStyle::with_template("{prefix:10} {wide_bar} {human_pos}/~{human_len} rows, {rate}/s, {eta} left");
-    let style = style.expect("the template is valid").with_key("rate", rate);
-    let bar = BARS.add(ProgressBar::no_length().with_style(style).with_prefix(part.to_owned()).with_position(rows));
-    // Rows that were copied before the bar appeared do not count towards the rate.
-    bar.reset_eta();
-    bar.with_finish(ProgressFinish::AndClear)
+impl Watch {
+    fn new(part: &str, first_rows: u64) -> Self {
+        let style = ProgressStyle::with_template("{prefix:10} {wide_bar} {human_pos} of about {human_len}{msg}");
+        let bar = ProgressBar::hidden().with_style(style.expect("the template is valid")).with_prefix(part.to_owned());
+        let now = Instant::now();
+        Self { bar: BARS.add(bar.with_finish(ProgressFinish::AndClear)), since: now, first_rows, logged_at: now }
+    }
 }
 
 /// Lines of left-aligned columns.

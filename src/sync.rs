@@ -90,17 +90,23 @@ fn section<T: DeserializeOwned>(keys: impl IntoIterator<Item = (&'static str, Va
 async fn first_halt(parts: [&Reporter; 3]) -> Failure {
     loop {
         if let Some((part, why)) = parts.iter().find_map(|part| Some((part.part(), part.halted()?))) {
-            return Failure::no(format!("the {part} halted: {why}"));
+            return halted(&format!("the {part} halted: {why}"));
         }
         tokio::time::sleep(WATCH_EVERY).await;
     }
+}
+
+fn halted(why: &str) -> Failure {
+    let needs_a_file = why.contains("`rowbus ") || why.contains(" = \"") || why.contains(" = [");
+    let note = if needs_a_file { "\nKeys and other commands need a configuration file, and `rowbus run`." } else { "" };
+    Failure::No(format!("{why}{note}"))
 }
 
 async fn caught_up(replicator: &Remote) -> Result<(), Failure> {
     loop {
         match replicator.command(&Command::Wait).await {
             Ok(_) => break,
-            Err(fault) if fault.is_halt() => return Err(Failure::no(fault)),
+            Err(fault) if fault.is_halt() => return Err(halted(&fault.to_string())),
             Err(_) => tokio::time::sleep(WATCH_EVERY).await,
         }
     }
