@@ -10,7 +10,7 @@ mod foreign_keys;
 pub use collations::{Collations, collations};
 pub use definitions::definitions;
 use rowbus_model::schema::Database;
-use rowbus_model::{Result, Selection, TableName};
+use rowbus_model::{Result, Selection, TableName, Vendor};
 
 use crate::{Conn, sql};
 
@@ -31,7 +31,7 @@ pub async fn tables(conn: &mut Conn, selection: &Selection) -> Result<Vec<(Table
         let condition = if selection.scope.as_ref().is_some_and(|scope| scope.reaches(&database)) {
             format!("TABLE_SCHEMA = {}", sql::string(&database))
         } else {
-            among(&database, selection.names.iter().filter(|name| name.database == database))
+            among(conn.server().vendor, &database, selection.names.iter().filter(|name| name.database == database))
         };
         let sql = format!(
             "SELECT TABLE_SCHEMA, TABLE_NAME, TABLE_ROWS FROM information_schema.TABLES \
@@ -46,11 +46,13 @@ pub async fn tables(conn: &mut Conn, selection: &Selection) -> Result<Vec<(Table
 }
 
 /// A condition on an `information_schema` table that spares the server from opening other tables.
-fn among<'a>(database: &str, names: impl IntoIterator<Item = &'a TableName>) -> String {
+fn among<'a>(vendor: Vendor, database: &str, names: impl IntoIterator<Item = &'a TableName>) -> String {
     let names: Vec<_> = names.into_iter().map(|name| sql::string(&name.table)).collect();
-    let tables = match &names[..] {
-        [only] => format!("= {only}"),
-        several => format!("IN ({})", several.join(", ")),
+    let tables = match (&names[..], vendor) {
+        ([only], _) => format!("TABLE_NAME = {only}"),
+        (several, Vendor::MySql) => format!("TABLE_NAME IN ({})", several.join(", ")),
+        // It would take names that differ in case for one, and look up only the first.
+        (several, Vendor::MariaDb) => format!("CAST(TABLE_NAME AS BINARY) IN ({})", several.join(", ")),
     };
-    format!("TABLE_SCHEMA = {} AND TABLE_NAME {tables}", sql::string(database))
+    format!("TABLE_SCHEMA = {} AND {tables}", sql::string(database))
 }

@@ -49,7 +49,7 @@ struct Facts {
 
 /// `batch` is of one database.
 async fn gather(conn: &mut Conn, batch: &[TableName]) -> Result<BTreeMap<TableName, Facts>> {
-    let condition = among(&batch[0].database, batch);
+    let condition = among(conn.server().vendor, &batch[0].database, batch);
     let select = |fields: &str, from: &str| {
         format!("SELECT TABLE_SCHEMA, TABLE_NAME, {fields} FROM information_schema.{from} WHERE {condition}")
     };
