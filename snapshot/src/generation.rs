@@ -103,7 +103,6 @@ impl Generation {
 
     /// The log must have been saved up to its position.
     pub fn save(&self, store: &Store) -> Result<()> {
-        store.sync()?;
         store.save(Space::Manifest, &self.with_runs(|run| run.record().clone()))?;
         store.sync()
     }

@@ -70,7 +70,9 @@ struct State {
 pub struct Log {
     store: Arc<Store>,
     state: Mutex<State>,
-    /// Held while writing to the store, and taken before `state`.
+    /// Held while saving the extent, and taken before `writer`.
+    saver: Mutex<()>,
+    /// Held while writing records, and taken before `state`.
     writer: Mutex<()>,
 }
 
@@ -141,7 +143,7 @@ impl Log {
         let strays = [0..=extent.first - 1, extent.end..=u64::MAX];
         let (tail, unwritten) = Default::default();
         let state = State { extent, tail, fragments: 0, pending_bytes: 0, unwritten, unsaved: false, retired: false };
-        let log = Self { store, state: Mutex::new(state), writer: Mutex::new(()) };
+        let log = Self { store, state: Mutex::new(state), saver: Mutex::new(()), writer: Mutex::new(()) };
         strays.into_iter().try_for_each(|numbers| log.remove(numbers))?;
         Ok(log)
     }
@@ -266,14 +268,16 @@ impl Log {
         Ok(())
     }
 
-    /// Writes all that it holds to the store, without syncing. False if there was nothing new. Blocks.
+    /// Saves all that it holds; the store's next sync makes that final. False if there was nothing new. Blocks.
     pub fn save(&self) -> Result<bool> {
-        let _writer = self.writer.lock();
+        let _saver = self.saver.lock();
+        let writer = self.writer.lock();
         let mut state = self.state.lock();
         state.close_tail();
         let extent = std::mem::take(&mut state.unsaved).then(|| state.extent.clone());
         drop(state);
         self.write_records()?;
+        drop(writer);
         extent.as_ref().map_or(Ok(()), |extent| self.store.save(Space::LogExtent, extent))?;
         Ok(extent.is_some())
     }

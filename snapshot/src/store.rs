@@ -1,7 +1,13 @@
-//! All that knows of sled: checksummed blobs of any size. Every call blocks.
+//! All that knows of sled: checksummed blobs of any size. Every call but `discard` blocks.
 //!
-//! After a crash, sled holds the operations up to some point and none after it. A blob that was cut short fails
-//! its checksum, and so reads as missing.
+//! One small sled database, the index, has an entry for each blob: the blob itself if it is tiny, else its place in
+//! one of the [`volumes`]. After a crash the index holds the operations up to some point and none after it. A volume
+//! may lack what was put since the last sync, so [`save`](Store::save) syncs first: whatever a saved state refers
+//! to is on the disk. A blob that is cut short or damaged fails its checksum, and so reads as missing.
+
+#[cfg(test)]
+mod tests;
+mod volumes;
 
 use std::fs::File;
 use std::ops::RangeInclusive;
@@ -9,16 +15,13 @@ use std::path::{Path, PathBuf};
 
 use bincode::{Decode, Encode};
 use bytes::Bytes;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rowbus_model::{Fault, Result, codec};
+use volumes::{Place, Stream, Volumes};
 
-/// The version of all that the folder holds. It leads each saved state.
+/// The version of all that the folder holds. It leads the index's every entry.
 const FORMAT: u8 = 1;
-
-/// sled's memory grows with the number of values and with the size of a node, which holds up to 16 of them.
-/// It also never syncs a node that is over 128 KiB.
-const PIECE_BYTES: usize = 2 << 10;
-const CACHE_BYTES: u64 = 16 << 20;
+const INLINE_BYTES: usize = 512;
 
 /// The first byte of a key.
 #[derive(Debug, Clone, Copy)]
@@ -33,45 +36,97 @@ pub enum Space {
 
 pub const EVERY_ID: RangeInclusive<u64> = 0..=u64::MAX;
 
-pub struct Store {
+#[derive(Encode, Decode)]
+enum Entry {
+    Inline(Vec<u8>),
+    Placed(Place),
+}
+
+/// A sled database that can be synced: its own flush does not reach the disk.
+struct Sled {
     db: sled::Db,
-    /// sled's own flush does not reach the disk.
     file: File,
+}
+
+impl Sled {
+    fn open(folder: &Path, config: sled::Config) -> sled::Result<Self> {
+        let is_new = !folder.join("db").exists();
+        let db = config.path(folder).open()?;
+        if is_new {
+            File::open(folder)?.sync_all()?;
+            File::open(folder.join(".."))?.sync_all()?;
+        }
+        Ok(Self { db, file: File::open(folder.join("db"))? })
+    }
+
+    fn sync(&self) -> sled::Result<()> {
+        self.db.flush()?;
+        Ok(self.file.sync_all()?)
+    }
+}
+
+pub struct Store {
     folder: PathBuf,
+    index: Sled,
+    volumes: Volumes,
+    /// Readers share it, so that no volume goes between finding a blob and reading it.
+    removal: RwLock<()>,
     discarded: Mutex<Vec<(Space, u64)>>,
 }
 
-const BLOB_KEY: usize = 13;
-
-fn key(space: Space, id: u64, index: u32, piece: u32) -> [u8; BLOB_KEY + 4] {
-    let mut key = [space as u8; BLOB_KEY + 4];
+fn key(space: Space, id: u64, index: u32) -> [u8; 13] {
+    let mut key = [space as u8; 13];
     key[1..9].copy_from_slice(&id.to_be_bytes());
-    key[9..BLOB_KEY].copy_from_slice(&index.to_be_bytes());
-    key[BLOB_KEY..].copy_from_slice(&piece.to_be_bytes());
+    key[9..].copy_from_slice(&index.to_be_bytes());
     key
 }
 
 /// Covers the key too, so that a blob cannot pass for another.
-fn checksum(space: Space, id: u64, index: u32, bytes: &[u8]) -> [u8; 4] {
-    let mut hasher = crc32fast::Hasher::new();
-    hasher.update(&key(space, id, index, 0));
-    hasher.update(bytes);
-    hasher.finalize().to_le_bytes()
+fn checksum(key: &[u8], bytes: &[u8]) -> [u8; 4] {
+    crc32fast::hash(&[key, bytes].concat()).to_le_bytes()
+}
+
+impl Entry {
+    fn to_value(&self, key: &[u8]) -> Vec<u8> {
+        let mut value = [&[FORMAT][..], &codec::encode(self)].concat();
+        value.extend(checksum(key, &value));
+        value
+    }
+
+    /// None if it is damaged, and an error if it is sound but of another format.
+    fn from_value(key: &[u8], value: &[u8]) -> sled::Result<Option<Self>> {
+        match value.split_last_chunk().filter(|(body, sum)| **sum == checksum(key, body)) {
+            Some(([FORMAT, body @ ..], _)) => Ok(codec::decode(body).ok()),
+            Some(_) => Err(sled::Error::Unsupported(format!("this rowbus reads only format {FORMAT}, so upgrade it"))),
+            None => Ok(None),
+        }
+    }
+
+    fn place(key: &[u8], value: &[u8]) -> sled::Result<Option<Place>> {
+        Ok(if let Some(Self::Placed(place)) = Self::from_value(key, value)? { Some(place) } else { None })
+    }
+}
+
+/// The log and the rows have volumes of their own, since each dies in its own order.
+fn stream(key: &[u8]) -> Stream {
+    if key.first() == Some(&(Space::Run as u8)) { Stream::Rows } else { Stream::Log }
 }
 
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
-        let refuse = |cause: &dyn std::fmt::Display| {
+        let open = || {
+            let index = Sled::open(folder, sled::Config::new().cache_capacity(4 << 20))?;
+            let places = index.db.iter().filter_map(|pair| pair.and_then(|(k, v)| Entry::place(&k, &v)).transpose());
+            let volumes = Volumes::open(folder.join("volumes"), places)?;
+            Ok(Self { folder: folder.into(), index, volumes, removal: RwLock::new(()), discarded: Mutex::default() })
+        };
+        open().map_err(|error: sled::Error| {
             Fault::halt(format!(
-                "cannot open the Snapshot's folder {}: {cause}. Check that `dir` can be written and that no other \
+                "cannot open the Snapshot's folder {}: {error}. Check that `dir` can be written and that no other \
                  Snapshot uses it; if it is damaged, remove it, and everything is copied again",
                 folder.display()
             ))
-        };
-        let db = sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).open().map_err(|error| refuse(&error))?;
-        let file = File::open(folder.join("db")).map_err(|error| refuse(&error))?;
-        File::open(folder).and_then(|folder| folder.sync_all()).map_err(|error| refuse(&error))?;
-        Ok(Self { db, file, folder: folder.to_owned(), discarded: Mutex::default() })
+        })
     }
 
     pub fn folder(&self) -> &Path {
@@ -79,131 +134,135 @@ impl Store {
     }
 
     /// sled refuses every write after one has failed, so only a restart helps.
-    fn fault(&self, error: impl std::fmt::Display) -> Fault {
-        Fault::halt(format!(
-            "the store in {} failed: {error}. Free some space or mend the disk, then restart the Snapshot",
-            self.folder.display()
-        ))
+    fn attempt<T>(&self, work: impl FnOnce() -> sled::Result<T>) -> Result<T> {
+        work().map_err(|error| {
+            Fault::halt(format!(
+                "the store in {} failed: {error}. Free some space or mend the disk, then restart the Snapshot",
+                self.folder.display()
+            ))
+        })
     }
 
     /// Greater than every id that it gave before, also before a restart.
     pub fn new_id(&self) -> Result<u64> {
-        self.db.generate_id().map_err(|error| self.fault(error))
+        self.attempt(|| self.index.db.generate_id())
     }
 
-    /// The place must be empty.
-    pub fn put(&self, space: Space, id: u64, index: u32, bytes: &[u8]) -> Result<()> {
-        let (whole, rest) = bytes.split_at(bytes.len() / PIECE_BYTES * PIECE_BYTES);
-        let last = [rest, &checksum(space, id, index, bytes)].concat();
-        let pieces = || (0..).zip(whole.chunks(PIECE_BYTES).chain([&last[..]]));
-        let insert = |piece, value: &[u8]| {
-            self.db.insert(key(space, id, index, piece), value).map(drop).map_err(|error| self.fault(error))
-        };
-        // sled writes a node again when it splits. Splitting while the values are empty writes each of them once.
-        if !whole.is_empty() {
-            pieces().try_for_each(|(piece, _)| insert(piece, &[]))?;
+    fn entry_for(&self, key: &[u8], bytes: &[u8]) -> sled::Result<Entry> {
+        if bytes.len() <= INLINE_BYTES {
+            return Ok(Entry::Inline(bytes.to_vec()));
         }
-        pieces().try_for_each(|(piece, value)| insert(piece, value))
+        self.volumes.append(stream(key), bytes, || self.index.db.generate_id()).map(Entry::Placed)
+    }
+
+    fn set(&self, key: &[u8], entry: Option<Entry>) -> sled::Result<()> {
+        let old = match entry {
+            Some(entry) => self.index.db.insert(key, entry.to_value(key))?,
+            None => self.index.db.remove(key)?,
+        };
+        if let Some(place) = old.map(|old| Entry::place(key, &old)).transpose()?.flatten() {
+            self.volumes.release(&place);
+        }
+        Ok(())
+    }
+
+    pub fn put(&self, space: Space, id: u64, index: u32, bytes: &[u8]) -> Result<()> {
+        let key = key(space, id, index);
+        self.attempt(|| self.set(&key, Some(self.entry_for(&key, bytes)?)))
     }
 
     /// None if it is missing or damaged.
     pub fn get(&self, space: Space, id: u64, index: u32) -> Result<Option<Bytes>> {
-        let mut bytes = Vec::new();
-        for piece in 0.. {
-            let value = match self.db.get(key(space, id, index, piece)) {
-                Ok(Some(value)) => value,
-                Ok(None) => break,
-                Err(sled::Error::Corruption { .. }) => return Ok(None),
-                Err(error) => return Err(self.fault(error)),
-            };
-            bytes.extend_from_slice(&value);
-        }
-        let sound = bytes.split_last_chunk().filter(|(body, sum)| **sum == checksum(space, id, index, body));
-        Ok(sound.map(|(body, _)| body.len()).map(|length| Bytes::from(bytes).slice(..length)))
+        let (key, _reading) = (key(space, id, index), self.removal.read());
+        self.attempt(|| {
+            Ok(match self.index.db.get(key)?.map(|value| Entry::from_value(&key, &value)).transpose()?.flatten() {
+                Some(Entry::Inline(bytes)) => Some(bytes.into()),
+                Some(Entry::Placed(place)) => self.volumes.read(&place)?.map(Bytes::from),
+                None => None,
+            })
+        })
+    }
+
+    fn keys(&self, space: Space, ids: RangeInclusive<u64>) -> impl Iterator<Item = sled::Result<sled::IVec>> {
+        self.index.db.range(key(space, *ids.start(), 0)..=key(space, *ids.end(), u32::MAX)).keys()
     }
 
     /// In order.
     pub fn ids(&self, space: Space) -> Result<Vec<u64>> {
-        let mut ids = Vec::new();
-        let end = key(space, u64::MAX, 0, 0);
-        loop {
-            let start = key(space, ids.last().map_or(0, |id| id + 1), 0, 0);
-            let found = self.db.range(start..end).keys().next().transpose().map_err(|error| self.fault(error))?;
-            match found.as_ref().and_then(|key| key.get(1..)?.first_chunk()) {
-                Some(id) => ids.push(u64::from_be_bytes(*id)),
-                None => return Ok(ids),
-            }
-        }
+        let id = |key: sled::IVec| Some(u64::from_be_bytes(*key.get(1..)?.first_chunk()?));
+        let ids = || self.keys(space, EVERY_ID).filter_map(|key| key.map(id).transpose()).collect();
+        let mut ids: Vec<u64> = self.attempt(ids)?;
+        ids.dedup();
+        Ok(ids)
     }
 
     pub fn remove(&self, space: Space, ids: RangeInclusive<u64>) -> Result<()> {
-        self.remove_some(space, ids, usize::MAX).map(drop)
+        self.attempt(|| self.keys(space, ids).try_for_each(|key| self.set(&key?, None)))
     }
 
-    /// Returns how many values it removed.
-    fn remove_some(&self, space: Space, ids: RangeInclusive<u64>, most: usize) -> Result<usize> {
-        let keys = self.db.range(key(space, *ids.start(), 0, 0)..=key(space, *ids.end(), u32::MAX, u32::MAX)).keys();
-        keys.take(most).try_fold(0, |removed, key| {
-            key.and_then(|key| self.db.remove(key)).map(|_| removed + 1).map_err(|error| self.fault(error))
-        })
-    }
-
-    /// Leaves the removal to [`collect`](Self::collect), so it does not block.
+    /// Leaves the removal to [`collect`](Self::collect).
     pub fn discard(&self, space: Space, id: u64) {
         self.discarded.lock().push((space, id));
     }
 
-    /// Removes a little of what was discarded. True if more is left.
+    /// Removes what was discarded, and gives some room back. True if there may be more to do.
     pub fn collect(&self) -> Result<bool> {
-        const STEP: usize = 4096;
-        let Some((space, id)) = self.discarded.lock().pop() else { return Ok(false) };
-        if self.remove_some(space, id..=id, STEP)? == STEP {
-            self.discard(space, id);
-        }
-        Ok(!self.discarded.lock().is_empty())
+        let discarded = std::mem::take(&mut *self.discarded.lock());
+        discarded.into_iter().try_for_each(|(space, id)| self.remove(space, id..=id))?;
+        self.volumes.close_idle();
+        self.attempt(|| {
+            let Some(volume) = self.volumes.retire_wasteful()? else { return Ok(false) };
+            if self.volumes.is_in_use(volume) {
+                self.move_out_of(volume)?;
+            }
+            // A blob that was being put into it has no entry yet, and is moved next time.
+            if self.volumes.is_in_use(volume) {
+                return Ok(false);
+            }
+            self.index.sync()?;
+            let _no_readers = self.removal.write();
+            self.volumes.remove(volume).map(|()| true)
+        })
     }
 
-    /// Replaces the one state of a space. A crash leaves the old or the new.
+    fn move_out_of(&self, volume: u64) -> sled::Result<()> {
+        let mut moves = Vec::new();
+        for pair in self.index.db.iter() {
+            let (key, value) = pair?;
+            if let Some(from) = Entry::place(&key, &value)?.filter(|place| place.volume == volume) {
+                // A damaged blob loses its entry, and so still reads as missing.
+                let to = self.volumes.read(&from)?.map(|bytes| self.entry_for(&key, &bytes)).transpose()?;
+                moves.push((key, value, from, to));
+            }
+        }
+        self.volumes.sync()?;
+        for (key, value, from, to) in moves {
+            let new = to.as_ref().map(|entry| entry.to_value(&key));
+            match (self.index.db.compare_and_swap(&key, Some(value), new)?, to) {
+                (Ok(()), _) => self.volumes.release(&from),
+                (Err(_), Some(Entry::Placed(unused))) => self.volumes.release(&unused),
+                (Err(_), _) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces the one state of a space, after all that was put before. A crash leaves the old or the new.
     pub fn save(&self, space: Space, state: &impl Encode) -> Result<()> {
-        let id = self.new_id()? + 1;
-        self.put(space, id, 0, &[&[FORMAT][..], &codec::pack(&codec::encode(state))].concat())?;
-        self.remove(space, 0..=id - 1)
+        let key = key(space, 0, 0);
+        self.attempt(|| {
+            let entry = self.entry_for(&key, &codec::pack(&codec::encode(state)))?;
+            self.volumes.sync()?;
+            self.set(&key, Some(entry))
+        })
     }
 
     pub fn load<T: Decode<()>>(&self, space: Space) -> Result<Option<T>> {
-        for id in self.ids(space)?.into_iter().rev() {
-            let Some(bytes) = self.get(space, id, 0)? else { continue };
-            let Some((&FORMAT, packed)) = bytes.split_first() else {
-                return Err(Fault::halt(format!(
-                    "{} was written by another version of rowbus, and this one reads format {FORMAT}: upgrade \
-                     rowbus, or remove the folder to copy everything again",
-                    self.folder.display()
-                )));
-            };
-            // An older state must not come back once this one has been acted on.
-            self.remove(space, 0..=id.saturating_sub(1))?;
-            return codec::decode(&codec::unpack(packed)?).map(Some);
-        }
-        Ok(None)
+        self.get(space, 0, 0)?.map(|packed| codec::decode(&codec::unpack(&packed)?)).transpose()
     }
 
-    /// All that was written before the call survives a power cut.
+    /// What was saved or removed before the call survives a power cut.
     pub fn sync(&self) -> Result<()> {
-        self.db.flush().map_err(|error| self.fault(error))?;
-        self.file.sync_all().map_err(|error| self.fault(error))
-    }
-}
-
-#[cfg(test)]
-impl Store {
-    /// Flips one bit of one value of a space. False if it has none.
-    pub fn damage(&self, space: Space, random: &mut fastrand::Rng) -> bool {
-        let values: Vec<_> = self.db.scan_prefix([space as u8]).map(|pair| pair.unwrap()).collect();
-        let Some((key, value)) = random.choice(&values) else { return false };
-        let mut value = value.to_vec();
-        let at = random.usize(..value.len());
-        value[at] ^= 1 << random.u8(..8);
-        self.db.insert(key, value).unwrap();
-        true
+        self.attempt(|| self.index.sync())
     }
 }

@@ -1,0 +1,223 @@
+//! The bulk of the store: sled databases that are filled once, read while they are needed, and removed whole.
+//!
+//! One database for everything would not do. Its file keeps the size that it had while an old and a merged run were
+//! both in it, over three times the rows, and its memory grows by about 30 MB for each GB. Here only the volumes in
+//! use take memory, and room comes back at once.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bincode::{Decode, Encode};
+use parking_lot::Mutex;
+
+use super::Sled;
+
+/// sled keeps some hundreds of nodes in memory whatever its cache, and a node holds up to 16 values. It also never
+/// syncs a node that is over 128 KiB.
+const PIECE_BYTES: usize = 2 << 10;
+/// sled writes a node again when it splits. Keys are made this far ahead, so that nodes split while they are empty.
+const PIECES_AHEAD: u32 = 32;
+const VOLUME_BYTES: u64 = if cfg!(test) { 256 << 10 } else { 64 << 20 };
+/// Each takes about 16 MB of memory.
+const MAX_OPEN: usize = 8;
+const CLOSE_AFTER: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Log,
+    Rows,
+}
+
+#[derive(Encode, Decode)]
+pub struct Place {
+    pub volume: u64,
+    first_piece: u32,
+    length: u64,
+    checksum: u32,
+}
+
+#[derive(Default)]
+struct Usage {
+    written: u64,
+    live: u64,
+}
+
+/// The volume that a stream is filling.
+struct Filling {
+    id: u64,
+    volume: Arc<Sled>,
+    bytes: u64,
+    next_piece: u32,
+    keys_made: u32,
+    is_synced: bool,
+}
+
+impl Filling {
+    fn finish(self) -> sled::Result<()> {
+        self.volume.sync()
+    }
+}
+
+pub struct Volumes {
+    folder: PathBuf,
+    /// A sync does not hold up the writers, but the next sync must wait for it.
+    syncing: Mutex<()>,
+    /// By stream. Taken before the locks below.
+    filling: [Mutex<Option<Filling>>; 2],
+    usage: Mutex<BTreeMap<u64, Usage>>,
+    /// With the time of their last use.
+    open: Mutex<BTreeMap<u64, (Arc<Sled>, Instant)>>,
+}
+
+impl Volumes {
+    /// `places` are those of all the blobs. No volume from before is written again.
+    pub fn open(folder: PathBuf, places: impl Iterator<Item = sled::Result<Place>>) -> sled::Result<Self> {
+        std::fs::create_dir_all(&folder)?;
+        std::fs::File::open(folder.join(".."))?.sync_all()?;
+        let mut usage = BTreeMap::new();
+        for entry in std::fs::read_dir(&folder)? {
+            let entry = entry?;
+            if let Some(id) = entry.file_name().to_str().and_then(|name| name.parse::<u64>().ok()) {
+                // About a sixth of the file is sled's own.
+                let written = entry.path().join("db").metadata().map_or(0, |file| file.len() / 6 * 5);
+                usage.insert(id, Usage { written, live: 0 });
+            }
+        }
+        for place in places {
+            let place = place?;
+            usage.entry(place.volume).and_modify(|usage| usage.live += place.length);
+        }
+        let (syncing, filling, open) = Default::default();
+        Ok(Self { folder, syncing, filling, usage: Mutex::new(usage), open })
+    }
+
+    fn volume(&self, id: u64) -> sled::Result<Arc<Sled>> {
+        let mut open = self.open.lock();
+        if let Some((volume, used)) = open.get_mut(&id) {
+            *used = Instant::now();
+            return Ok(volume.clone());
+        }
+        let unused = open.iter().filter(|(_, (volume, _))| Arc::strong_count(volume) == 1);
+        if let Some((&oldest, _)) = unused.min_by_key(|(_, (_, used))| *used).filter(|_| open.len() >= MAX_OPEN) {
+            open.remove(&oldest);
+        }
+        let (folder, started) = (self.folder.join(id.to_string()), Instant::now());
+        // sled's threads let go of a volume a moment after it was closed.
+        let is_held = || std::fs::File::open(folder.join("db")).is_ok_and(|file| file.try_lock().is_err());
+        while is_held() && started.elapsed() < CLOSE_AFTER {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let volume = Arc::new(Sled::open(&folder, sled::Config::new().cache_capacity(1 << 20).flush_every_ms(None))?);
+        open.insert(id, (volume.clone(), Instant::now()));
+        Ok(volume)
+    }
+
+    pub fn close_idle(&self) {
+        self.open.lock().retain(|_, (volume, used)| Arc::strong_count(volume) > 1 || used.elapsed() < CLOSE_AFTER);
+    }
+
+    /// The place counts as live until it is released.
+    pub fn append(&self, to: Stream, bytes: &[u8], new_id: impl Fn() -> sled::Result<u64>) -> sled::Result<Place> {
+        let checksum = crc32fast::hash(bytes);
+        let mut slot = self.filling[to as usize].lock();
+        let filling = match &mut *slot {
+            Some(filling) if filling.bytes < VOLUME_BYTES => filling,
+            slot => {
+                slot.take().map_or(Ok(()), Filling::finish)?;
+                let id = new_id()?;
+                let volume = self.volume(id)?;
+                slot.insert(Filling { id, volume, bytes: 0, next_piece: 0, keys_made: 0, is_synced: true })
+            }
+        };
+        let (first_piece, length) = (filling.next_piece, bytes.len() as u64);
+        filling.is_synced = false;
+        for piece in bytes.chunks(PIECE_BYTES) {
+            while filling.keys_made < filling.next_piece + PIECES_AHEAD {
+                filling.volume.db.insert(filling.keys_made.to_be_bytes(), &[][..])?;
+                filling.keys_made += 1;
+            }
+            filling.volume.db.insert(filling.next_piece.to_be_bytes(), piece)?;
+            filling.next_piece += 1;
+        }
+        filling.bytes += length;
+        let mut usage = self.usage.lock();
+        let usage = usage.entry(filling.id).or_default();
+        (usage.written, usage.live) = (usage.written + length, usage.live + length);
+        Ok(Place { volume: filling.id, first_piece, length, checksum })
+    }
+
+    /// None if it is missing or damaged.
+    pub fn read(&self, place: &Place) -> sled::Result<Option<Vec<u8>>> {
+        let read = || {
+            let volume = self.volume(place.volume)?;
+            let mut bytes = Vec::with_capacity(place.length.min(VOLUME_BYTES) as usize);
+            for piece in (place.first_piece..).take(place.length.div_ceil(PIECE_BYTES as u64) as usize) {
+                let Some(piece) = volume.db.get(piece.to_be_bytes())? else { break };
+                bytes.extend_from_slice(&piece);
+            }
+            Ok(bytes)
+        };
+        let exists = self.usage.lock().contains_key(&place.volume);
+        match if exists { read() } else { return Ok(None) } {
+            Ok(bytes) => Ok(Some(bytes).filter(|bytes| crc32fast::hash(bytes) == place.checksum)),
+            Err(sled::Error::Io(error)) if error.kind() != ErrorKind::UnexpectedEof => Err(error.into()),
+            Err(_) => Ok(None),
+        }
+    }
+
+    pub fn release(&self, place: &Place) {
+        self.usage.lock().entry(place.volume).and_modify(|usage| usage.live = usage.live.saturating_sub(place.length));
+    }
+
+    pub fn is_in_use(&self, volume: u64) -> bool {
+        self.usage.lock().get(&volume).is_some_and(|usage| usage.live > 0)
+    }
+
+    pub fn sync(&self) -> sled::Result<()> {
+        let _one_at_a_time = self.syncing.lock();
+        for slot in &self.filling {
+            let is_new = |filling: &mut Filling| !std::mem::replace(&mut filling.is_synced, true);
+            let volume = slot.lock().as_mut().and_then(|filling| is_new(filling).then(|| filling.volume.clone()));
+            volume.map_or(Ok(()), |volume| volume.sync())?;
+        }
+        Ok(())
+    }
+
+    /// Picks a volume that is worth removing, and puts nothing more into it: one with nothing live, or the emptiest
+    /// when a fifth of all that is stored is dead.
+    pub fn retire_wasteful(&self) -> sled::Result<Option<u64>> {
+        let filling = self.filling.each_ref().map(|slot| slot.lock().as_ref().map(|filling| filling.id));
+        let usage = self.usage.lock();
+        let dead = |usage: &Usage| usage.written.saturating_sub(usage.live);
+        let (all_dead, all_live) = usage.values().fold((0, 0), |(a, b), usage| (a + dead(usage), b + usage.live));
+        let unused = usage.iter().find(|(id, usage)| usage.live == 0 && !filling.contains(&Some(**id)));
+        let emptiest = usage.iter().max_by_key(|(_, usage)| dead(usage));
+        let chosen = unused.or(emptiest.filter(|_| all_dead > (all_live / 4).max(VOLUME_BYTES / 16)));
+        let Some(id) = chosen.map(|(id, _)| *id) else { return Ok(None) };
+        drop(usage);
+        for slot in &self.filling {
+            let mut slot = slot.lock();
+            slot.take_if(|filling| filling.id == id).map_or(Ok(()), Filling::finish)?;
+        }
+        Ok(Some(id))
+    }
+
+    pub fn remove(&self, volume: u64) -> sled::Result<()> {
+        self.usage.lock().remove(&volume);
+        self.open.lock().remove(&volume);
+        Ok(std::fs::remove_dir_all(self.folder.join(volume.to_string()))?)
+    }
+}
+
+#[cfg(test)]
+impl Volumes {
+    pub fn damage(&self, place: &Place, random: &mut fastrand::Rng) {
+        let key = (place.first_piece + random.u32(..place.length.div_ceil(PIECE_BYTES as u64) as u32)).to_be_bytes();
+        let volume = self.volume(place.volume).unwrap();
+        volume.db.insert(key, super::tests::flipped(&volume.db.get(key).unwrap().unwrap(), random)).unwrap();
+        volume.sync().unwrap();
+    }
+}
