@@ -17,7 +17,12 @@ const DEFINITION: [(&str, &str, &str); 7] = [
     ),
     ("statistics", "table_schema", "index_name, seq_in_index, column_name, non_unique, sub_part, collation"),
     ("partitions", "table_schema", "partition_name, partition_method, partition_description"),
-    ("table_constraints", "table_schema", "constraint_name, constraint_type"),
+    // MariaDB names a column's own check after the column as it was first called, and no statement can set that name.
+    (
+        "table_constraints",
+        "table_schema",
+        "IF(constraint_type = 'CHECK' AND VERSION() LIKE '%MariaDB%', '', constraint_name), constraint_type",
+    ),
     ("key_column_usage", "table_schema", "constraint_name, column_name, referenced_table_name, referenced_column_name"),
     ("referential_constraints", "constraint_schema", "constraint_name, update_rule, delete_rule"),
 ];
