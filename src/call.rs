@@ -1,11 +1,15 @@
 //! Gives a running part a command, and waits for the answer.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
+use futures::future::join_all;
 use rowbus_model::Fault;
 use rowbus_net::{Answer, Command, Remote, State};
 
+use crate::config::{Config, RELAY, SNAPSHOT};
 use crate::console::{self, CopyBar};
 use crate::failure::Failure;
 
@@ -17,20 +21,25 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// The same when the part is not even there, for all commands but those that wait for it by their nature.
 const PATIENCE_WITH_ABSENCE: Duration = Duration::from_secs(5);
 
+/// How often a command that is kept waiting looks for the reason.
+const EXPLAIN_EVERY: Duration = Duration::from_secs(3);
+
 /// For commands whose only answer is that they are done.
-pub async fn order(part: &Remote, command: Command, timeout: Option<Duration>) -> Result<(), Failure> {
-    ask(part, command, timeout).await.map(drop)
+pub async fn order(config: &Config, name: &str, command: Command, timeout: Option<Duration>) -> Result<(), Failure> {
+    ask(config, name, command, timeout).await.map(drop)
 }
 
-pub async fn ask(part: &Remote, command: Command, timeout: Option<Duration>) -> Result<Answer, Failure> {
+pub async fn ask(config: &Config, name: &str, command: Command, timeout: Option<Duration>) -> Result<Answer, Failure> {
+    let part = &config.remote(name)?;
     let mut setback = None;
     let limit = timeout.unwrap_or(Duration::MAX);
     let answer = tokio::select! {
         answer = tokio::time::timeout(limit, keep_trying(part, &command, timeout.is_none(), &mut setback)) => answer,
         never = show_copy(part) => match never {},
+        never = explain_delay(config, name) => match never {},
     };
     let ending = match answer {
-        Ok(Some(answer)) => return answer.map_err(|halt| Failure::no(halt.during(part.part()))),
+        Ok(Some(answer)) => return answer.map_err(|halt| refusal(name, halt)),
         Ok(None) => "gave up".into(),
         Err(_) => format!("timed out after {}", humantime::format_duration(limit)),
     };
@@ -40,7 +49,12 @@ pub async fn ask(part: &Remote, command: Command, timeout: Option<Duration>) -> 
     Err(Failure::No(format!("{ending}; {} is {}{position}{reason}", part.part(), status.state)))
 }
 
-/// None if it gives up. `setback` is left with the reason for the last failed try.
+fn refusal(name: &str, halt: Fault) -> Failure {
+    let names_the_part = halt.to_string().starts_with(&format!("replicator {name} "));
+    Failure::no(if names_the_part { halt } else { halt.during(name) })
+}
+
+/// None if it gives up. `setback` is left with the reason for the last failed try, unless a later one is at work.
 async fn keep_trying(
     part: &Remote,
     command: &Command,
@@ -49,7 +63,15 @@ async fn keep_trying(
 ) -> Option<Result<Answer, Fault>> {
     let mut failing_since = None;
     loop {
-        match part.command(command).await {
+        let mut call = pin!(part.command(command));
+        let outcome = match tokio::time::timeout(PAUSES.1, &mut call).await {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                *setback = None;
+                call.await
+            }
+        };
+        match outcome {
             Err(Fault::Retry(why)) => *setback = Some(why),
             outcome => return Some(outcome),
         }
@@ -63,6 +85,20 @@ async fn keep_trying(
             }
         }
         tokio::time::sleep((failing_for / 20).clamp(PAUSES.0, PAUSES.1)).await;
+    }
+}
+
+/// A part that only waits for another has no error of its own, so the parts that feed it are asked too.
+async fn explain_delay(config: &Config, name: &str) -> Infallible {
+    let parts = [RELAY, SNAPSHOT, name].into_iter().filter_map(|name| config.remote(name).ok()).collect::<Vec<_>>();
+    let mut told = HashSet::new();
+    loop {
+        tokio::time::sleep(EXPLAIN_EVERY).await;
+        for (part, status) in parts.iter().zip(join_all(parts.iter().map(Remote::status)).await) {
+            if let Some(why) = status.error.filter(|why| told.insert(why.clone())) {
+                console::tell(&format!("rowbus: still waiting; {} is {}: {why}", part.part(), status.state));
+            }
+        }
     }
 }
 

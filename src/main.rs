@@ -46,25 +46,25 @@ fn main() -> ExitCode {
 
 async fn dispatch(cli: Cli) -> Result<(), Failure> {
     let config = || Config::load(&cli.config);
-    let replicator = |name: &str| config()?.replicator(name)?.remote(name);
+    let replicator = |name: &str| config()?.replicator(name);
     match cli.action {
         Action::Sync { source, target, tables, once } => sync::run(&source, &target, tables.patterns()?, once).await,
         Action::Run => host::run(config()?, None).await,
         Action::Relay => host::run(config()?, Some(RELAY)).await,
         Action::Snapshot => host::run(config()?, Some(SNAPSHOT)).await,
-        Action::Replicator { name } => host::run(config()?.replicator(&name)?, Some(&name)).await,
+        Action::Replicator { name } => host::run(replicator(&name)?, Some(&name)).await,
         Action::Status { json } => status::show(&config()?, json).await,
-        Action::Wait { name, timeout } => call::order(&replicator(&name)?, Command::Wait, Some(timeout)).await,
-        Action::Compact { timeout } => call::order(&config()?.remote(SNAPSHOT)?, Command::Compact, timeout).await,
+        Action::Wait { name, timeout } => call::order(&replicator(&name)?, &name, Command::Wait, Some(timeout)).await,
+        Action::Compact { timeout } => call::order(&config()?, SNAPSHOT, Command::Compact, timeout).await,
         Action::Verify { name, tables, against, repair, json } => {
             let command = Command::Verify { tables: tables.patterns()?, against, repair };
-            verify::show(call::ask(&replicator(&name)?, command, None).await?, json)
+            verify::show(call::ask(&replicator(&name)?, &name, command, None).await?, json)
         }
         Action::Resync { name, tables } => {
-            let part = if name == SNAPSHOT { config()?.remote(SNAPSHOT)? } else { replicator(&name)? };
-            call::order(&part, Command::Resync { tables: tables.patterns()? }, None).await
+            let config = if name == SNAPSHOT { config()? } else { replicator(&name)? };
+            call::order(&config, &name, Command::Resync { tables: tables.patterns()? }, None).await
         }
-        Action::Resume { name } => call::order(&replicator(&name)?, Command::Resume, None).await,
-        Action::Skip { name, at } => call::order(&replicator(&name)?, Command::Skip { at }, None).await,
+        Action::Resume { name } => call::order(&replicator(&name)?, &name, Command::Resume, None).await,
+        Action::Skip { name, at } => call::order(&replicator(&name)?, &name, Command::Skip { at }, None).await,
     }
 }

@@ -206,9 +206,13 @@ impl Locks<'_> {
         }
         outcome.map(drop).map_err(|error| {
             let which = if tables.len() == 1 { tables[0].clone() } else { format!("{} and others", tables[0]) };
+            let remedy = match error.is_denied() {
+                true => "On the source, run `GRANT LOCK TABLES, RELOAD ON *.*` for the Relay's account",
+                false => "End any long or prepared transaction on the tables",
+            };
             Fault::retry(format!(
-                "an exact copy must briefly lock {which}, being busy or without transactions, and could not: {error}. \
-                 That needs the LOCK TABLES and RELOAD privileges, and no long or prepared transaction on the tables"
+                "a table that is busy or has no transactions is locked briefly to be read at one position, and \
+                 locking {which} failed: {error}. {remedy}"
             ))
         })
     }
