@@ -63,6 +63,7 @@ fn describe_table(table: &TableReport) -> Vec<String> {
     let TableReport { table: name, missing, extra, changed, .. } = table;
     let mut lines = vec![match &table.not_compared {
         Some(why) => format!("{name}: not compared: {why}"),
+        None if missing + extra + changed == 0 => format!("{name}: the definitions differ"),
         None => format!("{name}: {missing} missing, {extra} extra, {changed} changed, of {}", count(table.rows, "row")),
     }];
     lines.extend(table.definition.iter().map(|difference| format!("  definition: {difference}")));
@@ -101,6 +102,13 @@ mod tests {
             "Compared 2 tables and 9 rows at 0-1-7: differences in 1 table.",
         ];
         assert_eq!(for_people(&damaged()), expected.join("\n"));
+    }
+
+    #[test]
+    fn rows_that_may_not_have_been_read_are_not_counted() {
+        let definition = vec!["the target has no such table".into()];
+        let lines = describe_table(&TableReport { table: "shop.tags".into(), definition, ..Default::default() });
+        assert_eq!(lines, ["shop.tags: the definitions differ", "  definition: the target has no such table"]);
     }
 
     #[test]
