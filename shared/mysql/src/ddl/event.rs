@@ -53,7 +53,7 @@ pub fn read_query_event(
     }
     let database = Some(str::from_utf8(database).map_err(|_| malformed())?).filter(|name| !name.is_empty());
     let mut session = status.session(server, collations, timestamp)?;
-    let rewritten = replayable(sql);
+    let rewritten = replayable(sql, server);
     if !session.client_collation.starts_with("utf8") && !sql.is_ascii() && is_generated(sql) {
         session.client_collation = UTF8.to_owned();
     }
@@ -84,13 +84,15 @@ pub fn read_query_event(
 }
 
 /// A statement that does alone what a server's own wording means, where the two differ.
-fn replayable(sql: &[u8]) -> Option<Vec<u8>> {
+fn replayable(sql: &[u8], server: &ServerInfo) -> Option<Vec<u8>> {
     // MySQL's CREATE .. SELECT, whose rows follow.
     if sql.starts_with(b"CREATE TABLE ") {
         return sql.strip_suffix(b" START TRANSACTION").map(<[u8]>::to_vec);
     }
-    // A MEMORY table that a restart emptied.
-    let name = sql.strip_prefix(b"DELETE FROM ")?;
+    // A MEMORY table that a restart emptied. Newer servers log TRUNCATE for that, so there this is a user's write,
+    // which may have cascaded or fired triggers.
+    let truncates_since = if server.vendor == Vendor::MySql { (8, 0, 22) } else { (10, 11, 9) };
+    let name = sql.strip_prefix(b"DELETE FROM ").filter(|_| server.version < truncates_since)?;
     let mut pieces = name.split(|&byte| byte == b'`');
     let is_bare_name = [Some(&b""[..]), None, Some(b"."), None, Some(b"")]
         .iter()

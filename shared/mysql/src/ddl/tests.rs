@@ -94,7 +94,6 @@ fn effects() -> Vec<(&'static str, Effect)> {
             Effect::Rename(vec![(name("a"), name("o.b")), (name("c"), name("a"))]),
         ),
         ("SET STATEMENT lock_wait_timeout = 1 FOR truncate t", Effect::Truncate(name("t"))),
-        ("DELETE FROM `o`.`m`", Effect::Truncate(name("o.m"))),
         ("CREATE DATABASE /*!32312 IF NOT EXISTS*/ `o`", Effect::CreateDatabase("o".into())),
         ("ALTER SCHEMA DEFAULT CHARSET latin1", Effect::AlterDatabase("d".into())),
         ("CREATE OR REPLACE DATABASE o", Effect::DropDatabase("o".into())),
@@ -155,6 +154,15 @@ fn other_statements_are_told_apart() {
     assert_eq!(read("XA COMMIT X'6162',X'',7"), Statement::XaCommit(Xid::new(7, b"ab", b"")));
     assert_eq!(read("ROLLBACK TO `A`"), Statement::RollbackTo("a".into()));
     assert_eq!(read("CREATE WIDGET t"), Statement::Unknown);
+}
+
+#[test]
+fn a_bare_delete_empties_a_memory_table_only_on_older_servers() {
+    let body = event(b"DELETE FROM `o`.`m`", UTF8, &[]);
+    let older = ServerInfo { version: (8, 0, 21), ..server(Vendor::MySql) };
+    let statement = read_query_event(2, 7, &body, &older, &collations()).unwrap();
+    assert!(matches!(statement, Statement::Ddl(ddl) if ddl.effect == Effect::Truncate(name("o.m"))));
+    assert!(matches!(read_event(&body), Statement::Write { .. }));
 }
 
 #[test]
