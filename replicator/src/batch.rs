@@ -23,7 +23,11 @@ pub enum Write {
     Update(Vec<(Row, Row)>),
     Insert(Vec<Row>),
     /// One delete or update, with foreign keys checked.
-    Cascade(Row, Option<Row>),
+    Cascade {
+        before: Row,
+        after: Option<Row>,
+        may_be_gone: bool,
+    },
 }
 
 #[derive(Debug, Clone)]
@@ -37,7 +41,7 @@ impl Step {
         match &self.write {
             Write::Delete(rows) | Write::Insert(rows) => rows.len(),
             Write::Update(pairs) => pairs.len(),
-            Write::Cascade(..) => 1,
+            Write::Cascade { .. } => 1,
         }
     }
 }
@@ -101,10 +105,10 @@ impl Share {
             .add(before, after);
     }
 
-    pub fn cascade(&mut self, place: &Place, before: Row, after: Option<Row>) {
+    pub fn cascade(&mut self, place: &Place, write: Write) {
         let tied = self.merging.extract_if((place.group, 0)..=(place.group, usize::MAX), |_, _| true);
         self.steps.extend(tied.flat_map(|(_, merge)| merge.into_steps()));
-        self.steps.push(Step { table: place.table.clone(), write: Write::Cascade(before, after) });
+        self.steps.push(Step { table: place.table.clone(), write });
     }
 
     pub fn is_empty(&self) -> bool {

@@ -13,6 +13,9 @@ use crate::verify::verify;
 /// An upstream may halt on a transaction that a caller is waiting for.
 const HALT_POLL: Duration = Duration::from_millis(250);
 
+/// A table may go stale just as it is to be compared.
+const VERIFY_ATTEMPTS: usize = 10;
+
 pub struct Control(pub Arc<Replicator>);
 
 #[async_trait]
@@ -118,7 +121,14 @@ impl Control {
             Against::Source => return Err(Fault::halt("this replicator has no Relay: use `--against snapshot`")),
             Against::Snapshot => return Err(Fault::halt("this replicator has no Snapshot: use `--against source`")),
         };
-        let (position, mut tables) = verify(&self.0, patterns, origin).await?;
+        let mut attempts = 1..VERIFY_ATTEMPTS;
+        let (position, mut tables) = loop {
+            let may_retry = attempts.next().is_some() && self.0.board.borrow().halt.is_none();
+            match verify(&self.0, patterns.clone(), origin, may_retry).await {
+                Err(Fault::Retry(_)) if may_retry => {}
+                outcome => break outcome?,
+            }
+        };
         let unequal = tables.iter().filter(|(_, report)| !report.is_equal());
         let unequal: Vec<TableName> = unequal.map(|(name, _)| name.clone()).collect();
         let repaired = repair && !unequal.is_empty();

@@ -56,7 +56,9 @@ pub fn decide(
     let removed = |names: &[TableName]| names.iter().map(|name| (name.clone(), None)).collect();
     let copy_instead = || {
         let behind = |name: &&TableName| matches!(standing(name), Standing::Live | Standing::Absent);
-        Decision { stale: ddl.effect.tables().into_iter().filter(behind).cloned().collect(), ..Decision::default() }
+        // Their children's foreign keys may have changed with them.
+        let tables = ddl.effect.tables().into_iter().flat_map(|name| layout.children(name).chain([name]));
+        Decision { stale: tables.filter(behind).cloned().collect(), ..Decision::default() }
     };
 
     match &ddl.effect {
@@ -96,12 +98,16 @@ pub fn decide(
         Effect::AlterDatabase(_) if same_dialect => act(Action::Replay, Vec::new()),
         Effect::AlterDatabase(_) => Decision::default(),
         Effect::DropDatabase(database) => {
-            let inside = ledger.live().map(|(name, _)| name).filter(|name| name.database == *database && live(name));
+            let ours = |name: &TableName| {
+                live(name) || (standing(name) == Standing::Stale && ledger.claim(name) != Claim::None)
+            };
+            let inside =
+                ledger.followed().map(|(name, _)| name).filter(|name| name.database == *database && ours(name));
             let tables: Vec<_> = inside.cloned().collect();
-            Decision {
-                decidable: false,
-                ..act(Action::DropDatabase(database.clone(), tables.clone()), removed(&tables))
-            }
+            // A copy that is under way may know of a later table of such a name, so a stale name stays stale.
+            let emptied = |name: &TableName| (!live(name)).then(|| Entry { stale: true, ..Entry::live(Claim::None) });
+            let edits = tables.iter().map(|name| (name.clone(), emptied(name))).collect();
+            Decision { decidable: false, ..act(Action::DropDatabase(database.clone(), tables), edits) }
         }
     }
 }
@@ -146,7 +152,7 @@ fn rearrange(
         }
         decision.stale.extend(followed(to).then(|| to.clone()));
         // On the source, foreign keys went along with the table.
-        decision.stale.extend(layout.children(from, false).cloned());
+        decision.stale.extend(layout.children(from).cloned());
     }
     let renamed = |name: TableName| renames.iter().find(|(from, _)| *from == name).map_or(name, |(_, to)| to.clone());
     let behind = |name: &TableName| matches!(standing(name), Standing::Live | Standing::Absent);

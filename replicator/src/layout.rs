@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use rowbus_model::schema::Action;
-use rowbus_model::{Kind, Outside, TableName};
+use rowbus_model::schema::{Action, CascadeSource};
+use rowbus_model::{Kind, Outside, Scope, TableName};
 
 use crate::config::Consistency;
 use crate::ledger::{Ledger, Route, Standing};
@@ -27,8 +27,9 @@ pub struct Layout {
     places: BTreeMap<TableName, Place>,
     /// The members of each group that has a cascade. They stream together or not at all.
     cascading_groups: HashMap<usize, Vec<TableName>>,
-    /// For each table that is not followed, those that it can cascade into.
+    /// For each table that is not followed, or that cascades through one, the live tables that depend on it.
     watchers: HashMap<TableName, Vec<TableName>>,
+    watches_followed: bool,
 }
 
 fn root(parents: &mut [usize], mut at: usize) -> usize {
@@ -37,6 +38,18 @@ fn root(parents: &mut [usize], mut at: usize) -> usize {
         at = parents[at];
     }
     at
+}
+
+/// The sources whose cascades the target cannot repeat, because it lacks them or a table on the way.
+fn unseen_sources<'s>(sources: &'s [CascadeSource], scope: &Scope) -> BTreeSet<&'s TableName> {
+    let mut unseen: BTreeSet<_> = sources.iter().map(|source| &source.table).filter(|t| !scope.matches(t)).collect();
+    while let Some(next) = sources
+        .iter()
+        .find(|source| !unseen.contains(&source.table) && source.through.iter().any(|t| unseen.contains(t)))
+    {
+        unseen.insert(&next.table);
+    }
+    unseen
 }
 
 impl Layout {
@@ -66,8 +79,11 @@ impl Layout {
                 cascading.extend(key.cascades().then_some(id));
             }
             let sources = ledger.get(table.name()).and_then(|entry| entry.cascade_sources.as_ref());
-            for source in sources.into_iter().flatten().filter(|source| !ledger.header.scope.matches(&source.table)) {
-                layout.watchers.entry(source.table.clone()).or_default().push(table.name().clone());
+            let unseen = unseen_sources(sources.map_or(&[], Vec::as_slice), &ledger.header.scope);
+            let parents = table.definition.foreign_keys.iter().map(|key| &key.parent);
+            for source in unseen.into_iter().chain(parents.filter(|parent| !ledger.header.scope.matches(parent))) {
+                layout.watches_followed |= ledger.header.scope.matches(source);
+                layout.watchers.entry(source.clone()).or_default().push(table.name().clone());
             }
         }
 
@@ -87,11 +103,9 @@ impl Layout {
         self.places.values().map(|place| &place.table)
     }
 
-    /// The tables with a foreign key to `parent` that `counts`.
-    pub fn children<'a>(&'a self, parent: &'a TableName, only_cascading: bool) -> impl Iterator<Item = &'a TableName> {
-        let refers = move |table: &&Arc<Table>| {
-            table.definition.foreign_keys.iter().any(|key| key.parent == *parent && (key.cascades() || !only_cascading))
-        };
+    /// The tables with a foreign key to `parent`.
+    pub fn children<'a>(&'a self, parent: &'a TableName) -> impl Iterator<Item = &'a TableName> {
+        let refers = move |table: &&Arc<Table>| table.definition.foreign_keys.iter().any(|key| key.parent == *parent);
         self.tables().filter(refers).map(|table| table.name())
     }
 
@@ -105,11 +119,16 @@ impl Layout {
         group.into_iter().flatten().for_each(|member| ledger.mark_stale(member));
     }
 
-    /// The tables that a change outside the scope may have cascaded into.
+    /// Whether a followed table cascades through one that is not.
+    pub fn is_watched(&self, name: &TableName) -> bool {
+        self.watches_followed && self.watchers.contains_key(name)
+    }
+
+    /// The tables that a change may have reached in a way that the target cannot repeat.
     pub fn reached_by(&self, outside: &Outside, ledger: &Ledger) -> Vec<TableName> {
         let fired = |name: &&TableName| {
             let sources = ledger.get(name).and_then(|entry| entry.cascade_sources.as_ref());
-            sources.into_iter().flatten().any(|source| source.is_fired_by(outside))
+            outside.altered || sources.into_iter().flatten().any(|source| source.is_fired_by(outside))
         };
         self.watchers.get(&outside.table).into_iter().flatten().filter(fired).cloned().collect()
     }

@@ -86,7 +86,8 @@ pub struct Header {
     pub intent: Option<Intent>,
     /// Tables that cannot roll back may hold rows from beyond the checkpoint.
     pub untidy: bool,
-    pub skip: Option<TxId>,
+    /// Transactions to do without, until every table is past them.
+    pub skip: Vec<TxId>,
 }
 
 /// What one transaction means for one name.

@@ -48,7 +48,7 @@ struct Shared {
     /// The largest last.
     jobs: Mutex<Vec<Job>>,
     parents: BTreeSet<TableName>,
-    /// Foreign keys wait for the end when some table changes its columns, since both sides must agree on them.
+    /// Foreign keys wait for the end when a table may yet change its columns or indexes, which they depend on.
     keys_last: bool,
 }
 
@@ -70,10 +70,13 @@ impl Load {
         }
 
         let loaders = replicator.config.loaders().min(jobs.len());
+        let keys = tables.iter().flat_map(|(table, _)| &table.foreign_keys);
+        let parents: BTreeSet<_> = keys.map(|key| key.parent.clone()).collect();
+        let is_old_parent = |job: &Job| job.existing.as_ref().is_some_and(|table| parents.contains(table.name()));
         let shared = Arc::new(Shared {
             progress: replicator.reporter.progress(tables.iter().map(|(_, rows)| rows).sum()),
-            parents: tables.iter().flat_map(|(table, _)| &table.foreign_keys).map(|key| key.parent.clone()).collect(),
-            keys_last: jobs.iter().any(|job| job.replace),
+            keys_last: jobs.iter().any(|job| job.replace || is_old_parent(job)),
+            parents,
             jobs: Mutex::new(jobs),
             load: self,
         });

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use rowbus_model::row::{self, cell};
-use rowbus_model::{Change, Position, Result, Row, RowChange, Shape, Stale, TableName, Transaction};
+use rowbus_model::schema::Action;
+use rowbus_model::{Change, Outside, Position, Result, Row, RowChange, Shape, Stale, TableName, Transaction};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::batch::Batch;
+use crate::batch::{Batch, Write};
 use crate::layout::{Layout, Place};
 use crate::ledger::{Ledger, Route, Standing};
 use crate::target::Adapter;
@@ -42,8 +43,17 @@ impl Router {
     /// The tables that the transaction changes in a way that its rows do not show, or that are not known to exist.
     pub fn spoiled(&self, transaction: &Transaction, ledger: &Ledger, layout: &Layout) -> Spoiled {
         let split = ledger.split_at(&transaction.stamp.id);
+        let altered = |name: &TableName| layout.reached_by(&Outside::altered(name.clone()), ledger);
         let mut spoiled = Spoiled::default();
         for change in &transaction.changes {
+            if let Change::Row(row) = change
+                && row.cascades
+                && layout.is_watched(&row.shape.name)
+            {
+                let mut note = Outside::new(row.shape.name.clone());
+                note.note(row);
+                spoiled.tables.extend(layout.reached_by(&note, ledger));
+            }
             match change {
                 Change::Row(row) if self.bindings.contains_key(&(address(&row.shape), split.is_some())) => {}
                 Change::Row(row) => {
@@ -53,9 +63,11 @@ impl Router {
                     }
                 }
                 Change::Stale(Stale::All) => spoiled.all = true,
-                Change::Stale(Stale::Table(name)) => spoiled.tables.push(name.clone()),
+                Change::Stale(Stale::Table(name)) => {
+                    spoiled.tables.extend(altered(name).into_iter().chain([name.clone()]));
+                }
                 Change::Outside(outside) => spoiled.tables.extend(layout.reached_by(outside, ledger)),
-                Change::Ddl(_) => {}
+                Change::Ddl(ddl) => spoiled.tables.extend(ddl.effect.tables().into_iter().flat_map(altered)),
             }
         }
         spoiled.tables.retain(|name| matches!(ledger.standing(name, split), Standing::Live | Standing::Absent));
@@ -87,6 +99,7 @@ impl Router {
     pub fn route(&self, transaction: Transaction, ledger: &Ledger, batch: &mut Batch) -> Result<()> {
         let id = &transaction.stamp.id;
         let in_split = ledger.split_at(id).is_some();
+        let mut cascaded = false;
         let needs = |lane: usize| self.floors.get(lane).is_none_or(|floor| !floor.contains(id));
         for change in transaction.changes {
             let Change::Row(RowChange { shape, before, after, cascades }) = change else { continue };
@@ -107,8 +120,13 @@ impl Router {
                     needs(to).then(|| batch.shares[to].merge(place, None, after));
                 }
                 _ if !needs(lane) => continue,
+                // `DELETE parent, child` may log a child that the parent's cascade has just taken.
+                (Some(before), None) if cascades && cascaded && is_cascaded_into(place) => {
+                    batch.shares[lane].cascade(place, Write::Cascade { before, after, may_be_gone: true });
+                }
                 (Some(before), _) if cascades && fires_cascade(place, &before, after.as_ref()) => {
-                    batch.shares[lane].cascade(place, before, after);
+                    cascaded = true;
+                    batch.shares[lane].cascade(place, Write::Cascade { before, after, may_be_gone: false });
                 }
                 (before, _) => batch.shares[lane].merge(place, before, after),
             }
@@ -137,6 +155,10 @@ fn bind(shape: &Shape, ledger: &Ledger, layout: &Layout) -> Result<Binding, Stri
     let adapter =
         Adapter::new(&shape.columns, &place.table).map_err(|why| format!("the target has drifted: {name} {why}"))?;
     Ok(Binding { place: place.clone(), route: entry.route, adapter })
+}
+
+fn is_cascaded_into(place: &Place) -> bool {
+    place.table.definition.foreign_keys.iter().any(|key| key.on_delete == Action::Cascade)
 }
 
 fn fires_cascade(place: &Place, before: &Row, after: Option<&Row>) -> bool {

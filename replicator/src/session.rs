@@ -232,6 +232,8 @@ impl<'a> Session<'a> {
             self.stream.as_ref().map(|stream| &stream.cursor.position).filter(|_| self.router.floors.is_empty());
         let Some(position) = position else { return Ok(self.store.save(&mut self.ledger, None).await?) };
         self.ledger.header.intent.take_if(|intent| position.contains(&intent.id));
+        let complete = self.is_complete();
+        self.ledger.header.skip.retain(|id| !complete || !position.contains(id));
         self.ledger.header.untidy = false;
         self.store.save(&mut self.ledger, Some((position, lanes))).await?;
         if lanes != self.lanes.count() {

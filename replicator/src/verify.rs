@@ -4,7 +4,7 @@
 //! opened on the target. From then on both sides stand still, and the stream goes on. The view's own checkpoints say
 //! where it is: if that is short of the copy, as at a halt, the changes in between are undone on the copy's side.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rowbus_model::merge::Net;
@@ -30,6 +30,7 @@ pub async fn verify(
     replicator: &Replicator,
     patterns: Option<Patterns>,
     origin: Origin,
+    may_retry: bool,
 ) -> Result<(Position, BTreeMap<TableName, TableReport>)> {
     let Replicator { target, upstreams, .. } = replicator;
     let mut conn = target.connect().await?;
@@ -70,6 +71,9 @@ pub async fn verify(
     let _release = present.iter().any(|t| !t.definition.transactional && tables.matches(t.name())).then_some(release);
 
     let pending = Pending::read(replicator, &stored, &present, position).await?;
+    if may_retry && copy.plan.tables.iter().any(|(source, _)| pending.report(&source.name).not_compared.is_some()) {
+        return Err(Fault::retry("a table is being copied"));
+    }
     let present: BTreeMap<_, _> = present.iter().map(|table| (table.name(), table)).collect();
     let progress = replicator.reporter.progress(copy.plan.tables.iter().map(|(_, rows)| rows).sum());
     let (mut reports, mut room) = (BTreeMap::new(), EXAMPLES);
@@ -130,16 +134,19 @@ struct Pending {
     layout: Layout,
     /// By the table's id in the layout.
     undo: Spool,
-    /// Its stale tables are those whose pending changes cannot be undone.
+    /// Its stale tables cannot be compared.
     after: Ledger,
-    before: Ledger,
+    /// Stale tables that nothing is mending are compared as they are.
+    at_rest: BTreeSet<TableName>,
 }
 
 impl Pending {
     async fn read(replicator: &Replicator, stored: &Stored, tables: &[Arc<Table>], until: &Position) -> Result<Self> {
         let ledger = &stored.ledger;
         let layout = Layout::new(tables.iter().cloned(), ledger);
-        let mut pending = Self { layout, undo: Spool::default(), after: ledger.clone(), before: ledger.clone() };
+        let halted = replicator.board.borrow().halt.is_some();
+        let at_rest = ledger.wanted().names.into_iter().filter(|_| halted).collect();
+        let mut pending = Self { layout, undo: Spool::default(), after: ledger.clone(), at_rest };
         let Some((least, most)) = stored.span().filter(|_| ledger.header.listed.is_some()) else { return Ok(pending) };
         if !until.covers(most) || ledger.header.split.as_ref().is_some_and(|split| !until.covers(&split.until)) {
             return Err(Fault::retry("the target moved past the copy that it was to be compared with"));
@@ -174,7 +181,7 @@ impl Pending {
             let mut batch = Batch::new(stored.checkpoints.len());
             // A table that does not fit is reported by its definition.
             router.check(&transaction, ledger, &pending.layout).ok();
-            if ledger.header.skip.as_ref() != Some(&stamp.id) {
+            if !ledger.header.skip.contains(&stamp.id) {
                 router.route(transaction, ledger, &mut batch)?;
             }
             spoiled.tables.extend(pending.add(batch)?);
@@ -196,7 +203,7 @@ impl Pending {
                 Write::Update(pairs) => {
                     pairs.iter().try_for_each(|(a, b)| undo(a, true).and_then(|()| undo(b, false)))?
                 }
-                Write::Cascade(..) => cascading.push(step.table.name().clone()),
+                Write::Cascade { .. } => cascading.push(step.table.name().clone()),
             }
         }
         Ok(cascading)
@@ -208,10 +215,10 @@ impl Pending {
     }
 
     fn report(&self, name: &TableName) -> TableReport {
-        let stale = |ledger: &Ledger| ledger.get(name).is_some_and(|entry| entry.stale);
-        let why = "the target is behind, and DDL, a cascade or a gap in the log lies in between. \
+        let stale = self.after.get(name).is_some_and(|entry| entry.stale);
+        let why = "it is being copied, or is behind by DDL, a cascade or a gap in the log. \
                    Verify again when it streams, or use --repair";
-        let not_compared = (stale(&self.after) && !stale(&self.before)).then(|| why.to_owned());
+        let not_compared = (stale && !self.at_rest.contains(name)).then(|| why.to_owned());
         TableReport { table: name.to_string(), not_compared, ..TableReport::default() }
     }
 }

@@ -48,8 +48,16 @@ async fn open(replicator: Arc<Replicator>, origin: Origin, request: CopyRequest,
     loop {
         let attempt = async {
             let mut request = request.clone();
+            // A copy from the head gets past whatever else in the backlog would spoil the tables again.
             if fresh {
-                request.at_least = replicator.upstreams.fresh_head().await?.position;
+                match (replicator.upstreams.fresh_head().await, &request.at_least) {
+                    (Ok(head), None) => request.at_least = head.position,
+                    (Ok(head), Some(ours)) => {
+                        request.at_least = head.position.filter(|at| at.covers(ours)).or(request.at_least)
+                    }
+                    (Err(fault), None) => return Err(fault),
+                    (Err(_), Some(_)) => {}
+                }
             }
             replicator.upstreams.copy(origin, request).await
         };
@@ -69,7 +77,7 @@ impl Session<'_> {
         let reconciles = tables.names.iter().any(|name| self.ledger.claim(name) != Claim::None);
         let request = CopyRequest { tables: tables.clone(), at_least: self.position().cloned(), exact: true };
         // A cold start takes the rows that are there. Tables that have had later ones must not go back to those.
-        let task = tokio::spawn(open(self.replicator.clone(), origin, request, reconciles && self.stream.is_none()));
+        let task = tokio::spawn(open(self.replicator.clone(), origin, request, reconciles || self.stream.is_some()));
         let thorough = self.memory.resync_from.is_some();
         self.copying = Some(Copying { tables, origin, reconciles, thorough, task: AbortOnDropHandle::new(task) });
     }
@@ -98,7 +106,7 @@ impl Session<'_> {
         let names: Vec<_> = sources().map(|source| source.name.clone()).collect();
         let existing = self.catalog.tables(&mut self.store.conn, &names).await?;
         let existing: BTreeMap<_, _> = existing.iter().map(|table| (table.name(), table)).collect();
-        let mut jobs = Vec::new();
+        let (mut jobs, mut claims) = (Vec::new(), Vec::new());
         for (index, source) in sources().enumerate() {
             Mending::check_support(source, self.store.conn.server(), &self.catalog)?;
             let existing = existing.get(&source.name).map(|&table| table.clone());
@@ -111,8 +119,19 @@ impl Session<'_> {
                 Some(entry) => entry.inherited.clone(),
                 None => Some(part_names(source)?),
             };
-            self.ledger.edit(&source.name, |entry| (entry.claim, entry.inherited) = (claim, inherited.clone()));
+            claims.push(claim);
             jobs.push(Job { index, existing, replace, inherited });
+        }
+        // A live child's foreign key may not fit its new parent.
+        let children = jobs.iter().filter(|job| job.replace).flat_map(|job| self.layout.children(&names[job.index]));
+        let live: Vec<_> =
+            children.filter(|name| self.ledger.standing(name, None) == Standing::Live).cloned().collect();
+        if !live.is_empty() {
+            return self.spoil(&live).await;
+        }
+        for (job, claim) in jobs.iter().zip(claims) {
+            self.ledger
+                .edit(&names[job.index], |entry| (entry.claim, entry.inherited) = (claim, job.inherited.clone()));
         }
         self.store.save(&mut self.ledger, None).await?;
 

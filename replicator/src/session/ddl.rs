@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use rowbus_model::{Ddl, Effect, Fault, TableName, TxId};
 
+use rowbus_net::{CopyRequest, Origin};
+
 use super::{Session, Step, Stop};
 use crate::ddl::{Decision, decide};
 use crate::ledger::{Intent, Standing};
@@ -41,24 +43,28 @@ impl Session<'_> {
         self.ledger.header.intent = Some(Intent { id: id.clone(), done: false, tables, fingerprint, decidable, edits });
         self.level(self.lanes.count()).await?;
 
-        let ran = self.store.run_ddl(&action, ddl).await.map_err(|fault| match fault {
-            Fault::Halt(why) => {
+        let ran = match self.store.run_ddl(&action, ddl).await {
+            Ok(ran) => ran,
+            // It may have met a table that is stale or ahead, by a foreign key or a constraint's name.
+            Err(Fault::Halt(_)) if !self.is_complete() && !names.is_empty() => false,
+            Err(Fault::Halt(why)) => {
                 let subject = names
                     .first()
                     .map_or_else(|| ddl.effect.database().unwrap_or_default().into(), TableName::to_string);
-                Stop::At(id.clone(), format!("the target refuses the source's DDL on {subject}: {why}"))
+                return Err(Stop::At(id.clone(), format!("the target refuses the source's DDL on {subject}: {why}")));
             }
-            fault => fault.into(),
-        })?;
+            Err(fault) => return Err(fault.into()),
+        };
         let Some(intent) = self.ledger.header.intent.as_mut().filter(|_| ran) else {
             self.ledger.header.intent = None;
-            return self.spoil(&names).await;
+            let children: Vec<_> = names.iter().flat_map(|name| self.layout.children(name)).cloned().collect();
+            return self.spoil(&[names, children, stale].concat()).await;
         };
         intent.done = true;
         std::mem::take(&mut intent.edits).into_iter().for_each(|(name, entry)| self.ledger.set(&name, entry));
 
         // A child's foreign keys change with its parent's name and columns.
-        let children: BTreeSet<_> = names.iter().flat_map(|name| self.layout.children(name, false)).cloned().collect();
+        let children: BTreeSet<_> = names.iter().flat_map(|name| self.layout.children(name)).cloned().collect();
         if matches!(ddl.effect, Effect::CreateTable { .. }) {
             before.clear();
         }
@@ -66,7 +72,20 @@ impl Session<'_> {
         self.reload(&changed).await?;
         self.note_changes(&ddl.effect, &names, &before)?;
         stale.iter().for_each(|name| self.layout.mark_stale(&mut self.ledger, name));
+        if let Effect::CreateTable { table, if_not_exists: true, .. } = &ddl.effect
+            && !self.source_has(table).await
+        {
+            self.layout.mark_stale(&mut self.ledger, table);
+        }
         self.replan().await
+    }
+
+    /// `CREATE TABLE IF NOT EXISTS` is logged even where a view has the name. False if it is not known.
+    async fn source_has(&self, table: &TableName) -> bool {
+        let request = CopyRequest { tables: [table.clone()].into_iter().collect(), at_least: None, exact: false };
+        let upstreams = &self.replicator.upstreams;
+        upstreams.has_relays()
+            && upstreams.copy(Origin::Relay, request).await.is_ok_and(|copy| !copy.plan.tables.is_empty())
     }
 
     /// Brings up to date what the ledger says of the tables' indexes and foreign keys.

@@ -104,7 +104,7 @@ impl<'a> Session<'a> {
                 Order::Recopy(name) => self.layout.mark_stale(&mut self.ledger, name),
                 Order::Skip { id, reason } => {
                     self.store.record_skip(id, reason).await?;
-                    self.ledger.header.skip = Some(id.clone());
+                    self.ledger.header.skip.push(id.clone());
                     tracing::warn!(transaction = %id, "skipping, as asked");
                 }
             }
@@ -123,7 +123,10 @@ impl<'a> Session<'a> {
     /// Finds out whether DDL that the last session began has run. Where that cannot be told, its tables go stale.
     async fn resolve_intent(&mut self) -> Step {
         let Some(mut intent) = self.ledger.header.intent.take_if(|intent| !intent.done) else { return Ok(()) };
-        let tables = self.catalog.tables(&mut self.store.conn, &intent.tables).await?;
+        // A table that was left out since may be one that cannot even be read.
+        intent.decidable &= intent.tables.iter().all(|name| self.ledger.header.scope.matches(name));
+        let readable = if intent.decidable { intent.tables.as_slice() } else { &[] };
+        let tables = self.catalog.tables(&mut self.store.conn, readable).await?;
         let ran = fingerprint(tables.iter().map(|table| &table.definition)) != intent.fingerprint;
         if intent.decidable && ran {
             intent.edits.drain(..).for_each(|(name, entry)| self.ledger.set(&name, entry));

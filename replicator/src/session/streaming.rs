@@ -85,7 +85,7 @@ impl Session<'_> {
 
     async fn apply(&mut self, transaction: Transaction) -> Step {
         let stamp = transaction.stamp.clone();
-        if self.ledger.header.skip.as_ref() != Some(&stamp.id) {
+        if !self.ledger.header.skip.contains(&stamp.id) {
             if let Some(Change::Ddl(ddl)) = transaction.changes.first() {
                 self.run_ddl(ddl, &stamp.id).await?;
             }

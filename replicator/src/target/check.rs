@@ -41,7 +41,7 @@ pub enum Verb {
     Delete,
     Update,
     Insert,
-    Cascade,
+    Cascade { may_be_gone: bool },
 }
 
 /// What a statement should do.
@@ -85,6 +85,7 @@ impl Check {
                      source did not. Drop the trigger there"
                 ))))
             }),
+            Self::Rows { verb: Verb::Cascade { may_be_gone: true }, .. } => Ok(()),
             Self::Rows { verb, rows, as_events: false, .. } => {
                 // A REPLACE counts the row that it removes and the one that it writes.
                 let expected = *rows as u64 * if *verb == Verb::Update { 2 } else { 1 };
@@ -99,14 +100,20 @@ impl Check {
     }
 
     pub fn explain(&self, error: Error) -> Failure {
+        if let Self::Columns(table) = self
+            && error.is_missing_table()
+        {
+            return Fault::retry(format!("{} was dropped on the target", table.name())).into();
+        }
         let Self::Rows { table, verb, as_events, .. } = self else { return error.into() };
         match error.code() {
             Some(ROW_NOT_FOUND) => self.drift("lacks"),
             Some(DUPLICATE) => self.drift("already has, or has a row that collides with,"),
-            Some(code) if *verb == Verb::Cascade && FOREIGN_KEY_ERRORS.contains(&code) => {
+            Some(code) if matches!(verb, Verb::Cascade { .. }) && FOREIGN_KEY_ERRORS.contains(&code) => {
                 Failure::CannotCascade(table.name().clone())
             }
             Some(UNKNOWN_ERROR | READ_ONLY) if *as_events => Failure::EventsRefused(error.to_string()),
+            _ if error.is_denied() => Fault::halt(format!("the target lacks a GRANT: {error}")).into(),
             _ => match Fault::from(error) {
                 Fault::Halt(why) => {
                     Failure::Refused(format!("the target refuses {} of {}: {why}", self.row(), table.name()))
@@ -120,7 +127,7 @@ impl Check {
         let Self::Rows { table, verb, .. } = self else { return fenced_out().into() };
         let done = match verb {
             Verb::Delete => "deleted or re-keyed",
-            Verb::Update | Verb::Cascade => "changed",
+            Verb::Update | Verb::Cascade { .. } => "changed",
             Verb::Insert => "inserted",
         };
         Failure::Refused(format!(

@@ -63,7 +63,7 @@ async fn create_database(conn: &mut Conn, name: &str, ddl: &Ddl) -> Result<()> {
         return replay(conn, &ddl.session, &ddl.sql).await.map(drop);
     }
     let words = words(ddl);
-    if words.iter().any(|word| word == "EXISTS") {
+    if words.windows(3).any(|three| three == ["IF", "NOT", "EXISTS"]) {
         return Ok(());
     }
     let after = |keywords: &[&str]| words.windows(2).find(|pair| keywords.contains(&&*pair[0])).map(|pair| &pair[1]);
@@ -124,7 +124,8 @@ async fn replay(conn: &mut Conn, session: &Session, statement: &[u8]) -> Result<
     if !attempt(conn, format!("SET {}", assignments.join(", "))).await? {
         return Ok(false);
     }
-    conn.execute(statement).await?;
-    conn.execute(restore).await?;
+    let outcome = conn.execute(statement).await;
+    let restored = conn.execute(restore).await;
+    outcome.and(restored)?;
     Ok(true)
 }

@@ -47,9 +47,18 @@ struct Part {
     label: String,
     add: Vec<u8>,
     drop: String,
-    /// Equal for parts that mean the same.
+    /// Its columns, and a foreign key's parent and actions.
     meaning: String,
     is_foreign_key: bool,
+}
+
+impl Part {
+    /// One vendor spells equal indexes and checks alike, which also shows their expressions and options.
+    fn equals(&self, other: &Self, same_vendor: bool) -> bool {
+        self.label == other.label
+            && self.meaning == other.meaning
+            && (!same_vendor || self.is_foreign_key || self.add == other.add)
+    }
 }
 
 fn parts(definition: &Definition) -> Result<Vec<Part>> {
@@ -90,7 +99,7 @@ pub fn part_names(definition: &Definition) -> Result<BTreeSet<String>> {
 fn parts_missing(of: &Definition, from: &Definition) -> Result<Vec<Part>> {
     let present = parts(from)?;
     let mut parts = parts(of)?;
-    parts.retain(|part| !present.iter().any(|other| other.label == part.label && other.meaning == part.meaning));
+    parts.retain(|part| !present.iter().any(|other| part.equals(other, of.vendor == from.vendor)));
     // MariaDB checks its JSON with a constraint, which MySQL turns into one of the table's.
     parts.retain(|part| of.vendor == from.vendor || !part.add.windows(11).any(|text| text == b"json_valid("));
     Ok(parts)

@@ -179,12 +179,13 @@ impl Writer {
                         self.queue(table, Verb::Insert, rows.iter(), events.is_some()).await?;
                     }
                 }
-                Write::Cascade(before, after) => {
+                Write::Cascade { before, after, may_be_gone } => {
                     match after {
                         Some(after) => self.sql(table).update(before, after)?,
                         None => self.sql(table).delete(std::slice::from_ref(before))?,
                     }
-                    self.queue(table, Verb::Cascade, [after.as_ref().unwrap_or(before)].into_iter(), false).await?;
+                    let verb = Verb::Cascade { may_be_gone: *may_be_gone };
+                    self.queue(table, verb, [after.as_ref().unwrap_or(before)].into_iter(), false).await?;
                 }
             }
         }
@@ -199,7 +200,7 @@ impl Writer {
             if probed.insert(table.name()) {
                 self.push(probe(&table.quoted).as_bytes(), Check::Columns(table.clone()));
             }
-            let as_events = self.uses_events && table.events.is_some() && !matches!(write, Write::Cascade(..));
+            let as_events = self.uses_events && table.events.is_some() && !matches!(write, Write::Cascade { .. });
             if !as_events && through_sql.insert(table.name()) {
                 let (database, name) = (sql::string(&table.name().database), sql::string(&table.name().table));
                 let query = format!(
@@ -271,7 +272,7 @@ impl Writer {
             self.events_check = Some(check);
         } else {
             let (mut on, mut off) = (Vec::new(), Vec::new());
-            if verb == Verb::Cascade {
+            if matches!(verb, Verb::Cascade { .. }) {
                 on.push("foreign_key_checks = 1".to_owned());
                 off.push("foreign_key_checks = 0".to_owned());
             }

@@ -67,7 +67,7 @@ impl Outside {
         }
     }
 
-    fn note(&mut self, change: &RowChange) {
+    pub fn note(&mut self, change: &RowChange) {
         match (&change.before, &change.after) {
             (Some(before), Some(after)) => {
                 for ((before, after), column) in cells(before).zip(cells(after)).zip(&change.shape.columns) {

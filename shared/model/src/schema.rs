@@ -160,6 +160,8 @@ pub struct CascadeSource {
     pub by_delete: bool,
     /// The columns whose update can cascade.
     pub by_update_of: Vec<String>,
+    /// Its own children on the way there.
+    pub through: Vec<TableName>,
 }
 
 impl CascadeSource {

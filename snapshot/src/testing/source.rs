@@ -125,6 +125,7 @@ impl Source {
             next.extend(keys.map(|key| &key.parent).filter(|parent| sources.insert(*parent)));
         }
         let source = |table: &TableName| CascadeSource {
+            through: Vec::new(),
             table: table.clone(),
             by_delete: true,
             by_update_of: vec!["id".into()],

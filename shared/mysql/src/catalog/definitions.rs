@@ -14,6 +14,7 @@ use crate::{Conn, Error, TextRow, sql};
 
 const BATCH: usize = 500;
 const ENGINES_WITH_TRANSACTIONS: [&str; 4] = ["InnoDB", "ROCKSDB", "TokuDB", "ndbcluster"];
+const ENGINES_WITHOUT_ROWS: [&str; 5] = ["MRG_MyISAM", "BLACKHOLE", "FEDERATED", "SPIDER", "CONNECT"];
 
 /// In the order given, without the tables that do not exist.
 pub async fn definitions(conn: &mut Conn, names: &[TableName]) -> Result<Vec<Definition>> {
@@ -124,6 +125,9 @@ impl Facts {
         match table.text(2) {
             "SEQUENCE" => return Err(unsupported("it is a sequence")),
             "SYSTEM VERSIONED" => return Err(unsupported("it has system versioning")),
+            _ if ENGINES_WITHOUT_ROWS.iter().any(|engine| engine.eq_ignore_ascii_case(table.text(3))) => {
+                return Err(unsupported(&format!("its engine, {}, keeps no rows of its own", table.text(3))));
+            }
             _ if self.columns.is_empty() => return Err(changed(name)),
             _ => {}
         }

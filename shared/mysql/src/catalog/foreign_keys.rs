@@ -118,9 +118,15 @@ pub fn cascade_sources(table: &TableName, references: &HashMap<TableName, Vec<Re
             table: table.clone(),
             by_delete: false,
             by_update_of: Vec::new(),
+            through: Vec::new(),
         });
         source.by_delete |= updated.is_none();
         source.by_update_of.extend(updated.map(String::from));
+    }
+    for child in sources.keys().copied().chain([table]).collect::<BTreeSet<_>>() {
+        for key in keys_of(child).filter(|key| key.cascades()) {
+            sources.entry(&key.parent).and_modify(|source| source.through.push(child.clone()));
+        }
     }
     sources.into_values().collect()
 }

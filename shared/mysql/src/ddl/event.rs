@@ -87,7 +87,12 @@ pub fn read_query_event(
 fn replayable(sql: &[u8], server: &ServerInfo) -> Option<Vec<u8>> {
     // MySQL's CREATE .. SELECT, whose rows follow.
     if sql.starts_with(b"CREATE TABLE ") {
-        return sql.strip_suffix(b" START TRANSACTION").map(<[u8]>::to_vec);
+        // It stands after the closing bracket, before any options. Line breaks in texts are escaped there.
+        const MARK: &[u8] = b"\n) START TRANSACTION";
+        return match sql.windows(MARK.len()).position(|text| text == MARK) {
+            Some(at) => Some([&sql[..at + 2], &sql[at + MARK.len()..]].concat()),
+            None => sql.strip_suffix(b" START TRANSACTION").map(<[u8]>::to_vec),
+        };
     }
     // A MEMORY table that a restart emptied. Newer servers log TRUNCATE for that, so there this is a user's write,
     // which may have cascaded or fired triggers.
