@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rowbus_model::{Fault, Result};
+use tokio::sync::{Notify, oneshot};
 
 use crate::log::Log;
 use crate::session::Session;
@@ -13,14 +15,34 @@ const PERIOD: Duration = Duration::from_secs(1);
 /// A lease that is not used for this long lapses when it keeps the log from being trimmed.
 const IDLE_LEASE: Duration = Duration::from_mins(10);
 
+/// The callers who wait for a sweep.
+#[derive(Default)]
+pub struct Sweeps {
+    wanted: Notify,
+    waiting: Mutex<Vec<oneshot::Sender<()>>>,
+}
+
+impl Sweeps {
+    /// Has one start now, and waits for its end. A halted Snapshot does not sweep, so it gives up in the end.
+    pub async fn sweep(&self) {
+        let (caller, done) = oneshot::channel();
+        self.waiting.lock().push(caller);
+        self.wanted.notify_one();
+        tokio::time::timeout(10 * PERIOD, done).await.ok();
+    }
+}
+
 /// Returns only if the store fails.
 pub async fn run(session: &Session, log: &Arc<Log>) -> Fault {
+    let sweeps = &session.part.sweeps;
     loop {
-        tokio::time::sleep(PERIOD).await;
+        tokio::time::timeout(PERIOD, sweeps.wanted.notified()).await.ok();
+        let waiting = std::mem::take(&mut *sweeps.waiting.lock());
         let (ours, log) = (session.clone(), log.clone());
         if let Err(fault) = session.blocking(move || sweep(&ours, &log)).await {
             return fault;
         }
+        waiting.into_iter().for_each(|caller| _ = caller.send(()));
     }
 }
 

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 use crate::Config;
 use crate::generation::Generation;
 use crate::identity::Identity;
+use crate::janitor::Sweeps;
 use crate::log::{Limits, Log};
 use crate::shelf::Shelf;
 use crate::store::Store;
@@ -28,6 +29,7 @@ pub struct Part {
     /// None until a copy has given it a position to start from. It also signals whenever the log grows.
     pub log: watch::Sender<Option<Arc<Log>>>,
     pub shelf: Arc<Shelf>,
+    pub sweeps: Sweeps,
     activity: Mutex<Activity>,
     /// A reading of the source's clock, and when it was taken.
     clock: Mutex<Option<(u64, Instant)>>,
@@ -65,6 +67,7 @@ impl Part {
             source: Mutex::new(identity.map(|identity| identity.source)),
             log: watch::Sender::new(log.map(Arc::new)),
             shelf,
+            sweeps: Sweeps::default(),
             activity: Mutex::default(),
             clock: Mutex::default(),
         })

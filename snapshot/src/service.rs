@@ -72,10 +72,13 @@ impl Service {
         let upstream = self.part.upstreams.fresh_head().await?;
         let need = Need { tables: Selection::from(self.part.scope_under(&upstream)), at_least: upstream.position };
         match self.lease(need).await {
-            Ok(_) => Ok(()),
-            Err(Refusal::Fault(fault)) => Err(fault),
-            Err(refusal) => Err(Fault::retry(refusal.to_string())),
+            Ok(lease) => drop(lease),
+            Err(Refusal::Fault(fault)) => return Err(fault),
+            Err(refusal) => return Err(Fault::retry(refusal.to_string())),
         }
+        // Whoever compacts to free some room expects to find it free.
+        self.part.sweeps.sweep().await;
+        Ok(())
     }
 
     async fn resync(&self, tables: Option<Patterns>) -> Result<()> {

@@ -221,8 +221,6 @@ async fn a_lease_keeps_its_rows_and_its_log() {
     let (before, from) = (contents(&copy).await, copy.plan.position.clone());
     site.source(|source| (0..50).for_each(|_| source.write()));
     site.command(Command::Compact).await.unwrap();
-    // Long enough for the janitor to come by.
-    tokio::time::sleep(Duration::from_millis(1500)).await;
     assert_eq!(contents(&copy).await, before);
 
     let mut feed = site.client().feed(from.clone(), scope(&["shop.*"]));

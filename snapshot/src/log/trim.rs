@@ -6,9 +6,6 @@ use rowbus_model::{Position, Result};
 
 use super::Log;
 
-/// Of one call, so that a long trim does not hold up a stop.
-const STEP_BYTES: u64 = 256 << 20;
-
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
     /// By the source's clock.
@@ -27,7 +24,7 @@ impl Log {
             // Fragments go together with their last, and a damaged record with the next.
             let Some(header) = self.header(number)?.filter(|header| !header.open) else { continue };
             let presses = extent.total_bytes - trimmed_bytes > limits.bytes || u128::from(header.as_of) < oldest_kept;
-            if !presses || trimmed_bytes - extent.trimmed_bytes > STEP_BYTES {
+            if !presses {
                 break;
             }
             if !needed_after.iter().all(|position| position.covers(&header.after)) {

@@ -21,8 +21,10 @@ const PIECE_BYTES: usize = 2 << 10;
 /// sled writes a node again when it splits. Keys are made this far ahead, so that nodes split while they are empty.
 const PIECES_AHEAD: u32 = 32;
 const VOLUME_BYTES: u64 = if cfg!(test) { 256 << 10 } else { 64 << 20 };
-/// Each takes about 16 MB of memory.
-const MAX_OPEN: usize = 8;
+/// Each takes up to 33 MB of memory, and about 15 ms to open.
+const MAX_OPEN: usize = 6;
+/// Readers go through volumes in order, so opening one mostly means that another is done with.
+const LEFT_BEHIND_AFTER: Duration = Duration::from_millis(100);
 const CLOSE_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
@@ -68,8 +70,14 @@ pub struct Volumes {
     /// By stream. Taken before the locks below.
     filling: [Mutex<Option<Filling>>; 2],
     usage: Mutex<BTreeMap<u64, Usage>>,
-    /// With the time of their last use.
-    open: Mutex<BTreeMap<u64, (Arc<Sled>, Instant)>>,
+    open: Mutex<Open>,
+}
+
+/// With the time of their last use.
+type Open = BTreeMap<u64, (Arc<Sled>, Instant)>;
+
+fn close_unused(open: &mut Open, idle: Duration) {
+    open.retain(|_, (volume, used)| Arc::strong_count(volume) > 1 || used.elapsed() < idle);
 }
 
 impl Volumes {
@@ -100,6 +108,7 @@ impl Volumes {
             *used = Instant::now();
             return Ok(volume.clone());
         }
+        close_unused(&mut open, LEFT_BEHIND_AFTER);
         let unused = open.iter().filter(|(_, (volume, _))| Arc::strong_count(volume) == 1);
         if let Some((&oldest, _)) = unused.min_by_key(|(_, (_, used))| *used).filter(|_| open.len() >= MAX_OPEN) {
             open.remove(&oldest);
@@ -116,7 +125,7 @@ impl Volumes {
     }
 
     pub fn close_idle(&self) {
-        self.open.lock().retain(|_, (volume, used)| Arc::strong_count(volume) > 1 || used.elapsed() < CLOSE_AFTER);
+        close_unused(&mut self.open.lock(), CLOSE_AFTER);
     }
 
     /// The place counts as live until it is released.
