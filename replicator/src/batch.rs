@@ -30,6 +30,18 @@ pub enum Write {
     },
 }
 
+impl Write {
+    /// The rows that it leaves on the target.
+    pub fn written(&self) -> Vec<&Row> {
+        match self {
+            Self::Delete(_) => Vec::new(),
+            Self::Update(pairs) => pairs.iter().map(|(_, after)| after).collect(),
+            Self::Insert(rows) => rows.iter().collect(),
+            Self::Cascade { after, .. } => after.iter().collect(),
+        }
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Step {
     pub table: Arc<Table>,

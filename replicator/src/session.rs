@@ -151,7 +151,16 @@ impl<'a> Session<'a> {
                 Wake::Lane(result) => result.map_err(|refusal| self.refused(refusal))?,
                 Wake::Copy(stage) => self.copy_reached(stage?).await?,
                 Wake::Hold(hold) => self.hold(hold).await?,
-                Wake::Feed(event) => self.receive(event?).await?,
+                Wake::Feed(Ok(event)) => self.receive(event).await?,
+                Wake::Feed(Err(Fault::Halt(why))) => {
+                    let name = &self.replicator.name;
+                    let remedy = format!("To give up what only the target holds, run `rowbus resync {name}`");
+                    return Err(Fault::halt(format!(
+                        "{why}. {remedy}, after `rowbus resync snapshot` if that is halted too"
+                    ))
+                    .into());
+                }
+                Wake::Feed(Err(fault)) => return Err(fault.into()),
             }
         }
     }

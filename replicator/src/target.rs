@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 pub use check::Failure;
 use rowbus_model::{Fault, Result, TableName, Vendor};
 use rowbus_mysql::binlog::EventWriter;
-use rowbus_mysql::{Conn, Endpoint, sql};
+use rowbus_mysql::{Conn, Endpoint, Error, sql};
 pub use schema::{Mending, definition_differences, fingerprint, part_names};
 pub use state::{Store, Stored, read_state};
 pub use table::{Adapter, Catalog, Table};
@@ -106,6 +106,19 @@ async fn attempt(conn: &mut Conn, statement: impl AsRef<[u8]>) -> Result<bool> {
 }
 
 const READ_ONLY: u16 = 1290;
+const NO_SUCH_TABLESPACE: u16 = 3510;
+
+/// Runs DDL. A tablespace is no part of the data, so one that the statement needs is simply made.
+async fn define(conn: &mut Conn, statement: &[u8]) -> Result<u64, Error> {
+    let outcome = conn.execute(statement).await;
+    if let Err(Error::Server { code: NO_SUCH_TABLESPACE, message }) = &outcome
+        && let Some(name) = message.strip_prefix("Tablespace ").and_then(|rest| rest.strip_suffix(" doesn't exist."))
+    {
+        conn.execute(format!("CREATE TABLESPACE {}", sql::ident(name))).await?;
+        return conn.execute(statement).await;
+    }
+    outcome
+}
 
 async fn enable_events(conn: &mut Conn) -> Result<bool> {
     let mut statement = Vec::new();

@@ -52,6 +52,8 @@ pub enum Check {
     Fence,
     Columns(Arc<Table>),
     NoTriggers,
+    /// Find the row that was just written, with the generated values that it has on the source.
+    Zoned(Arc<Table>),
     /// Row events of several tables share a statement, and then this is the last of them.
     Rows {
         table: Arc<Table>,
@@ -67,7 +69,7 @@ impl Check {
     pub fn answer_size(&self) -> usize {
         match self {
             Self::Columns(table) => 300 * table.definition.columns.len(),
-            Self::NoTriggers | Self::Fence => 400,
+            Self::NoTriggers | Self::Fence | Self::Zoned(_) => 400,
             Self::Nothing | Self::Commit | Self::Rows { .. } => 64,
         }
     }
@@ -78,6 +80,11 @@ impl Check {
             Self::Columns(table) if done.columns != table.columns_hash => {
                 Err(Fault::retry(format!("{} was altered on the target", table.name())).into())
             }
+            Self::Zoned(table) if done.rows.is_empty() => Err(Failure::Fault(Fault::halt(format!(
+                "{} has a stored column that is generated from a TIMESTAMP in the time zone of the source's session, \
+                 which the target cannot repeat. Make the column VIRTUAL, or leave the table out of `tables`",
+                table.name()
+            )))),
             Self::NoTriggers => done.rows.first().map_or(Ok(()), |row| {
                 let (trigger, database, table) = (row.text(0), row.text(1), row.text(2));
                 Err(Failure::Fault(Fault::halt(format!(

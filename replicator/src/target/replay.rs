@@ -5,7 +5,7 @@ use rowbus_model::{Ddl, Result, Vendor};
 use rowbus_mysql::{Conn, sql};
 
 use super::schema::drop_tables;
-use super::{LAX_MODE, Store, attempt};
+use super::{LAX_MODE, Store, attempt, define};
 use crate::ddl::Action;
 
 impl Store {
@@ -124,7 +124,7 @@ async fn replay(conn: &mut Conn, session: &Session, statement: &[u8]) -> Result<
     if !attempt(conn, format!("SET {}", assignments.join(", "))).await? {
         return Ok(false);
     }
-    let outcome = conn.execute(statement).await;
+    let outcome = define(conn, statement).await;
     let restored = conn.execute(restore).await;
     outcome.and(restored)?;
     Ok(true)

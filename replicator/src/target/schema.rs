@@ -9,7 +9,7 @@ use rowbus_mysql::ddl::CreateTable;
 use rowbus_mysql::{Conn, ServerInfo, sql};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::{Catalog, LAX_MODE, Store};
+use super::{Catalog, LAX_MODE, Store, define};
 
 /// From this many rows, building indexes after the load is quicker than keeping them up during it.
 const LATE_INDEX_ROWS: u64 = 10_000;
@@ -271,7 +271,7 @@ impl Mending<'_> {
         let name = &self.source.name;
         let ran = async {
             self.conn.execute(format!("USE {}; SET sql_mode = '{LAX_MODE}'", sql::ident(&name.database))).await?;
-            self.conn.execute(statement).await?;
+            define(self.conn, statement).await?;
             self.conn.execute(format!("SET sql_mode = '{LAX_MODE},STRICT_ALL_TABLES'")).await
         };
         ran.await.map(drop).map_err(|error| Fault::from(error).during(format_args!("defining {name} on the target")))

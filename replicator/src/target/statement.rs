@@ -87,7 +87,7 @@ impl<'a> Sql<'a> {
 
     /// For a table with no key, the rows must be equal.
     pub fn delete(&mut self, rows: &[Row]) -> Result<()> {
-        self.push(&["DELETE FROM ", &self.table.quoted]);
+        self.push(&["DELETE FROM ", &self.table.quoted, " WHERE "]);
         self.only(rows)
     }
 
@@ -98,12 +98,23 @@ impl<'a> Sql<'a> {
             sql.push(&["="]);
             sql.value(value)
         })?;
+        self.push(&[" WHERE "]);
         self.only(std::slice::from_ref(before))
+    }
+
+    /// Returns a row if the target computed the same zoned columns as the source did.
+    pub fn find_zoned(&mut self, row: &Row) -> Result<()> {
+        let definition = &self.table.definition;
+        self.push(&["SELECT 1 FROM ", &self.table.quoted, " WHERE "]);
+        for &at in &self.table.zoned_columns {
+            sql::exact_match(self.out, &definition.columns[at], &definition.details[at], cell(row, at), self.server)?;
+            self.push(&[" AND "]);
+        }
+        self.only(std::slice::from_ref(row))
     }
 
     fn only(&mut self, rows: &[Row]) -> Result<()> {
         let table = self.table;
-        self.push(&[" WHERE "]);
         if let ([], Some(row)) = (table.key.as_slice(), rows.first()) {
             let (columns, details) = (&table.definition.columns, &table.definition.details);
             self.list(" AND ", self.writable(row), |sql, (at, cell)| {

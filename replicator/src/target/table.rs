@@ -8,6 +8,7 @@ use rowbus_model::schema::{ColumnDetail, Generated, same_column_name};
 use rowbus_model::{Cell, Column, Definition, Fault, Kind, Result, Row, RowBuilder, TableName};
 use rowbus_mysql::binlog::EventWriter;
 use rowbus_mysql::catalog::{self, Collations};
+use rowbus_mysql::ddl::CreateTable;
 use rowbus_mysql::{Conn, sql};
 
 pub struct Table {
@@ -17,6 +18,9 @@ pub struct Table {
     pub(super) events: Option<EventWriter>,
     /// What [`probe`] gave before the definition was read.
     pub(super) columns_hash: u64,
+    /// Stored columns that are computed from a `TIMESTAMP`, and so perhaps from the time zone of the session that
+    /// wrote the row. The binlog does not tell that zone, and a target may compute them again in its own.
+    pub(super) zoned_columns: Vec<usize>,
     /// For each column, whether a unique key other than `key` may depend on it.
     in_unique: Option<Vec<bool>>,
 }
@@ -38,7 +42,8 @@ impl Table {
             }
         }
         let in_unique = in_unique.contains(&true).then_some(in_unique);
-        Self { quoted: sql::table(&definition.name), definition, key, events, columns_hash, in_unique }
+        let zoned_columns = zoned_columns(&definition);
+        Self { quoted: sql::table(&definition.name), zoned_columns, definition, key, events, columns_hash, in_unique }
     }
 
     pub fn name(&self) -> &TableName {
@@ -59,6 +64,20 @@ impl Table {
         let columns = &self.definition.columns;
         shown.into_iter().map(|at| (columns[at].name.clone(), sql::describe(&columns[at], cells[at]))).collect()
     }
+}
+
+fn zoned_columns(definition: &Definition) -> Vec<usize> {
+    let mut stored: Vec<_> =
+        (0..definition.details.len()).filter(|&at| definition.details[at].generated == Generated::Stored).collect();
+    if !stored.is_empty()
+        && let Ok(create) = CreateTable::parse(&definition.create)
+    {
+        let timestamps = definition.columns.iter().filter(|column| matches!(column.kind, Kind::Timestamp { .. }));
+        let names: Vec<_> = timestamps.map(|column| sql::ident(&column.name).to_lowercase()).collect();
+        let clause = |at: usize| String::from_utf8_lossy(&create.columns[at]).to_lowercase();
+        stored.retain(|&at| names.iter().any(|name| clause(at).contains(name)));
+    }
+    stored
 }
 
 /// Reads no row, describes the columns, and holds off DDL until the transaction ends.

@@ -188,6 +188,23 @@ impl Writer {
                     self.queue(table, verb, [after.as_ref().unwrap_or(before)].into_iter(), false).await?;
                 }
             }
+            self.check_zoned(table, write).await?;
+        }
+        Ok(())
+    }
+
+    async fn check_zoned(&mut self, table: &Arc<Table>, write: &Write) -> Result<(), Failure> {
+        if table.zoned_columns.is_empty() {
+            return Ok(());
+        }
+        self.end_events().await?;
+        for row in write.written() {
+            self.sql(table).find_zoned(row)?;
+            let statement = std::mem::take(&mut self.scratch);
+            self.push(&statement, Check::Zoned(table.clone()));
+            if self.script.len() >= SCRIPT_BYTES {
+                self.flush().await?;
+            }
         }
         Ok(())
     }

@@ -98,7 +98,8 @@ impl Conn {
         let open = async {
             let (wire, greeting) = login::log_in(endpoint).await?;
             let server = ServerInfo::from_version(&greeting.version);
-            let mut conn = Self { wire, server, id: greeting.connection_id, state: State::Idle, behind: VecDeque::new() };
+            let mut conn =
+                Self { wire, server, id: greeting.connection_id, state: State::Idle, behind: VecDeque::new() };
             session::prepare(&mut conn).await?;
             Ok(conn)
         };

@@ -9,10 +9,11 @@ use crate::sql;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct CreateTable {
+    /// In the table's order, then MariaDB's period.
     pub columns: Vec<Vec<u8>>,
     /// The primary key too, as `PRIMARY`.
     pub indexes: Vec<IndexClause>,
-    /// Foreign keys, checks, and MariaDB's periods.
+    /// Foreign keys and checks.
     pub constraints: Vec<Constraint>,
     /// All that follows the closing bracket.
     pub options: Vec<u8>,
@@ -68,7 +69,7 @@ impl CreateTable {
             self.indexes.push(IndexClause { name: "PRIMARY".to_owned(), sql });
         } else if clause.eat("KEY") || clause.eat("UNIQUE|FULLTEXT|SPATIAL|VECTOR KEY") {
             self.indexes.push(IndexClause { name: clause.name()?, sql });
-        } else if clause.eat("CONSTRAINT") || clause.eat("PERIOD FOR") {
+        } else if clause.eat("CONSTRAINT") {
             self.constraints.push(Constraint { name: clause.name()?, foreign: clause.sees("FOREIGN"), sql });
         } else {
             self.columns.push(sql);
