@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use rowbus_model::merge::{CountedMerge, KeyedMerge, Net};
 use rowbus_model::{Definition, Fault, Result, Row, row};
@@ -43,7 +43,7 @@ impl<'a> Wanted<'a> {
             }
             Piece::End(_) => Ok(Vec::new()),
         };
-        Ok(self.copy.read(&self.source.name).await?.and_then(move |piece| std::future::ready(rows(piece))))
+        Ok(self.copy.read(&self.source.name).await?.and_then(move |piece| std::future::ready(rows(piece))).fuse())
     }
 
     /// The target's rows must stand still. `undo` holds rows to add to the copy, or take from it, first.

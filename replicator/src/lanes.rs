@@ -6,12 +6,14 @@ use rowbus_model::{Fault, Position, TxId};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::batch::{Batch, Share};
+use crate::batch::{Batch, Step};
 use crate::cursor::Mark;
 use crate::target::{Failure, Target};
 
+const ROWS_TO_PREFETCH: usize = 1000;
+
 struct Job {
-    share: Share,
+    steps: Vec<Step>,
     /// None leaves the target's transaction open, in the middle of a large one.
     commit: Option<Position>,
     /// It goes to the target in one round trip with the commit before it.
@@ -62,6 +64,8 @@ struct Lane {
 pub struct Lanes {
     lanes: Vec<Lane>,
     flights: VecDeque<Flight>,
+    /// For a single lane. Several wait for the disk side by side anyway.
+    prefetch: Option<mpsc::Sender<Vec<Step>>>,
     results: mpsc::UnboundedReceiver<(usize, Result<(), Failure>)>,
     _tasks: JoinSet<()>,
 }
@@ -70,6 +74,11 @@ impl Lanes {
     pub fn start(target: &Target, epoch: u64, count: usize) -> Self {
         let (report, results) = mpsc::unbounded_channel();
         let mut tasks = JoinSet::new();
+        let prefetch = (count == 1).then(|| {
+            let (prefetch, batches) = mpsc::channel(1);
+            tasks.spawn(target.clone().prefetch(batches));
+            prefetch
+        });
         let start = |number| {
             let (jobs, queue) = mpsc::unbounded_channel();
             let (target, report) = (target.clone(), report.clone());
@@ -81,7 +90,7 @@ impl Lanes {
             });
             Lane { jobs, saved: None, open: false }
         };
-        Self { lanes: (0..count).map(start).collect(), flights: VecDeque::new(), results, _tasks: tasks }
+        Self { lanes: (0..count).map(start).collect(), flights: VecDeque::new(), prefetch, results, _tasks: tasks }
     }
 
     pub fn count(&self) -> usize {
@@ -115,7 +124,12 @@ impl Lanes {
                 continue;
             }
             (lane.open, lane.saved) = (commit.is_none(), commit.cloned());
-            let job = Job { share, commit: commit.cloned(), small, singly };
+            // Sorted here, while the lane is busy with the batch before.
+            let steps = share.into_steps();
+            if let Some(prefetch) = self.prefetch.as_ref().filter(|_| batch.rows >= ROWS_TO_PREFETCH) {
+                prefetch.try_reserve().into_iter().for_each(|room| room.send(steps.clone()));
+            }
+            let job = Job { steps, commit: commit.cloned(), small, singly };
             // A lane that is gone has already reported why.
             lane.jobs.send(job).unwrap_or_default();
             flight.lanes_left.push(number);
@@ -153,7 +167,7 @@ async fn run_lane(
     let mut next = jobs.recv().await;
     let (mut sequence, mut commit_pending) = (0, false);
     while let Some(job) = next {
-        let steps = job.share.into_steps().into_iter();
+        let steps = job.steps.into_iter();
         let (undoable, lasting): (Vec<_>, Vec<_>) = steps.partition(|step| step.table.definition.transactional);
         writer.singly = job.singly;
         let written = async {

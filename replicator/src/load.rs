@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::TryStreamExt;
+use futures::future::try_join_all;
 use parking_lot::Mutex;
 use rowbus_model::{Definition, Fault, Result, Row, TableName};
 use rowbus_net::{Copy, Progress, Tier};
@@ -22,7 +23,8 @@ use crate::board::Replicator;
 use crate::diff::Wanted;
 use crate::target::{Catalog, Failure, Mending, Table, Writer, has_rows};
 
-const TRANSACTION_BYTES: usize = 64 << 20;
+const TRANSACTION_BYTES: usize = 8 << 20;
+const ROWS_TO_SHARE: u64 = 100_000;
 const ROWS_A_REPAIR: usize = 100_000;
 
 pub struct Job {
@@ -45,6 +47,7 @@ pub struct Load {
 struct Shared {
     load: Load,
     progress: Progress,
+    estimated_rows: u64,
     /// The largest last.
     jobs: Mutex<Vec<Job>>,
     parents: BTreeSet<TableName>,
@@ -73,8 +76,10 @@ impl Load {
         let keys = tables.iter().flat_map(|(table, _)| &table.foreign_keys);
         let parents: BTreeSet<_> = keys.map(|key| key.parent.clone()).collect();
         let is_old_parent = |job: &Job| job.existing.as_ref().is_some_and(|table| parents.contains(table.name()));
+        let estimated_rows = tables.iter().map(|(_, rows)| rows).sum();
         let shared = Arc::new(Shared {
-            progress: replicator.reporter.progress(tables.iter().map(|(_, rows)| rows).sum()),
+            progress: replicator.reporter.progress(estimated_rows),
+            estimated_rows,
             keys_last: jobs.iter().any(|job| job.replace || is_old_parent(job)),
             parents,
             jobs: Mutex::new(jobs),
@@ -127,7 +132,7 @@ impl Shared {
         let mut table = catalog.table(&mut writer.conn, &name).await?;
         let wanted = Wanted::new(&self.load.copy, source, &table)?;
         let written = match is_new || !has_rows(&mut writer.conn, &name).await? {
-            true => self.fill(writer, &wanted).await?,
+            true => self.fill(writer, &wanted, estimate).await?,
             false => self.repair(writer, &wanted).await?,
         };
         if job.replace {
@@ -138,20 +143,37 @@ impl Shared {
         Ok(written)
     }
 
-    async fn fill(&self, writer: &mut Writer, wanted: &Wanted<'_>) -> Result<u64, Failure> {
-        let (mut blocks, mut written, mut uncommitted) = (wanted.blocks().await?, 0, 0);
-        while let Some(rows) = blocks.try_next().await? {
-            self.progress.add(rows.len() as u64);
-            uncommitted += rows.iter().map(Row::len).sum::<usize>();
-            written +=
-                self.write(writer, vec![Step { table: wanted.table.clone(), write: Write::Insert(rows) }]).await?;
-            if uncommitted >= TRANSACTION_BYTES {
+    /// A table that is much of the copy gets as much of the connections. They take turns at stretches of its rows.
+    async fn fill(&self, writer: &mut Writer, wanted: &Wanted<'_>, estimate: u64) -> Result<u64, Failure> {
+        let Replicator { target, config, .. } = &*self.load.replicator;
+        let divisible = estimate >= ROWS_TO_SHARE && wanted.table.definition.transactional;
+        let share = if divisible { config.loaders() as u64 * estimate / self.estimated_rows } else { 1 };
+        let mut helpers = try_join_all((1..share).map(|_| target.writer())).await?;
+        let blocks = tokio::sync::Mutex::new(wanted.blocks().await?);
+        let fill = async |writer: &mut Writer| {
+            let mut written = 0;
+            loop {
+                let (mut rows, mut bytes) = (Vec::new(), 0);
+                let mut blocks = blocks.lock().await;
+                while bytes < TRANSACTION_BYTES
+                    && let Some(block) = blocks.try_next().await?
+                {
+                    bytes += block.iter().map(|row| row.len() + size_of::<Row>()).sum::<usize>();
+                    rows.extend(block);
+                }
+                drop(blocks);
+                let count = rows.len() as u64;
+                if count == 0 {
+                    return Ok::<_, Failure>(written);
+                }
+                written +=
+                    self.write(writer, vec![Step { table: wanted.table.clone(), write: Write::Insert(rows) }]).await?;
                 writer.finish().await?;
-                uncommitted = 0;
+                self.progress.add(count);
             }
-        }
-        writer.finish().await?;
-        Ok(written)
+        };
+        let fills: Vec<_> = helpers.iter_mut().chain([writer]).map(&fill).collect();
+        Ok(try_join_all(fills).await?.into_iter().sum())
     }
 
     async fn repair(&self, writer: &mut Writer, wanted: &Wanted<'_>) -> Result<u64, Failure> {

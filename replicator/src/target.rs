@@ -4,10 +4,12 @@
 //! - [`table`]: a table as the target has it.
 //! - [`writer`], [`statement`]: rows, as row events where the target takes them and as plain SQL elsewhere.
 //! - [`check`]: what a statement should do, and the failure when it does not.
+//! - [`prefetch`]: reading pages in ahead of the writes.
 //! - [`schema`]: creating and mending tables.
 //! - [`replay`]: the source's DDL.
 
 mod check;
+mod prefetch;
 mod replay;
 mod schema;
 mod state;
@@ -52,19 +54,19 @@ impl Target {
     pub async fn connect(&self) -> Result<Conn> {
         let connected = async {
             let mut conn = self.endpoint.connect().await?;
+            let own_settings = match conn.server().vendor {
+                Vendor::MySql => {
+                    "range_optimizer_max_mem_size = 0 /*!80400 , restrict_fk_on_non_standard_key = 0 */ \
+                     /*!80027 , innodb_ddl_buffer_size = CAST(GREATEST(@@innodb_ddl_buffer_size, 16777216) AS UNSIGNED) */"
+                }
+                Vendor::MariaDb => "check_constraint_checks = 0 /*M!101000 , explicit_defaults_for_timestamp = 1 */",
+            };
             // Merged order breaks foreign keys. Gap locks would make lanes wait for each other.
             conn.execute(format!(
-                "SET foreign_key_checks = 0, unique_checks = 1, sql_safe_updates = 0, sql_mode = '{LAX_MODE}'; \
+                "SET foreign_key_checks = 0, unique_checks = 1, sql_mode = '{LAX_MODE}', {own_settings}; \
                  SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED"
             ))
             .await?;
-            let wishes: &[&str] = match conn.server().vendor {
-                Vendor::MySql => &["range_optimizer_max_mem_size = 0", "restrict_fk_on_non_standard_key = 0"],
-                Vendor::MariaDb => &["check_constraint_checks = 0", "explicit_defaults_for_timestamp = 1"],
-            };
-            for wish in wishes {
-                attempt(&mut conn, format!("SET {wish}")).await?;
-            }
             Ok(conn)
         };
         connected.await.map_err(|fault: Fault| fault.during(format_args!("target {}", self.endpoint)))

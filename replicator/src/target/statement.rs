@@ -102,6 +102,12 @@ impl<'a> Sql<'a> {
         self.only(std::slice::from_ref(before))
     }
 
+    /// Reads the pages that hold the rows. The table must have a primary key.
+    pub fn touch(&mut self, rows: &[Row]) -> Result<()> {
+        self.push(&["SELECT COUNT(*) FROM ", &self.table.quoted, " FORCE INDEX (PRIMARY) WHERE "]);
+        self.only(rows)
+    }
+
     /// Returns a row if the target computed the same zoned columns as the source did.
     pub fn find_zoned(&mut self, row: &Row) -> Result<()> {
         let definition = &self.table.definition;
