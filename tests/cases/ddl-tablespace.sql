@@ -1,4 +1,5 @@
 -- about: a table lives in a tablespace that the target lacks
+-- may-halt-naming: CREATE TABLESPACE
 -- servers: mysql
 -- @before
 CREATE TABLE t (id INT PRIMARY KEY);

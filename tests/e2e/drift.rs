@@ -103,3 +103,15 @@ fn the_relay_skips_what_it_cannot_read_by_copying_again() {
         }
     });
 }
+
+#[test]
+fn two_bad_transactions_in_a_row_are_skipped_in_turn() {
+    let change = format!("{UPDATE_ROW}; UPDATE shop.item SET n = n + 1 WHERE id = 888");
+    let (rig, first) = halted_by(Flavor::any(), false, LOSE_ROW, &change);
+    rig.bus.run(&["skip", "east", "--at", position_after(&first, "--at ")]).succeeds();
+    let second = rig.bus.halts("east", &["888"]);
+    assert_ne!(first, second);
+    rig.bus.run(&["skip", "east", "--at", position_after(&second, "--at ")]).succeeds();
+    rig.bus.wait("east");
+    assert_eq!(rig.target.connect().list("SELECT id FROM shop.item WHERE id IN (1, 2, 888)"), ["1"]);
+}

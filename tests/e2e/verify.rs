@@ -134,3 +134,19 @@ fn random_damage_under_load_is_all_found_and_repaired() {
         rig.ends_equal();
     });
 }
+
+#[test]
+fn a_check_of_the_same_name_and_another_condition_is_a_difference() {
+    each_flavor(|flavor| {
+        let (mut rig, _) = Rig::with_items(flavor, 10);
+        rig.source.run("ALTER TABLE shop.item ADD CONSTRAINT small CHECK (n < 100)");
+        rig.start();
+        report(&rig, &[], 0);
+        rig.target.run(
+            "ALTER TABLE shop.item DROP CONSTRAINT small; ALTER TABLE shop.item ADD CONSTRAINT small CHECK (n < 50)",
+        );
+        assert!(table(&report(&rig, &[], 1), "shop.item")["definition"].to_string().contains("small"));
+        report(&rig, &["--repair"], 0);
+        report(&rig, &[], 0);
+    });
+}

@@ -156,8 +156,15 @@ impl Mending<'_> {
         Ok(!core_differences(source, target)?.is_empty())
     }
 
-    /// Halts on a type or collation that the target lacks.
+    /// Halts on a name, type or collation that the target cannot have.
     pub fn check_support(source: &Definition, server: &ServerInfo, catalog: &Catalog) -> Result<()> {
+        let name = source.name.to_string();
+        if server.lower_case_names && name != name.to_lowercase() {
+            return Err(Fault::halt(format!(
+                "the target's lower_case_table_names would change the name of {name}. Use a target where it is 0, \
+                 or leave the table out of `tables`"
+            )));
+        }
         for (column, detail) in source.columns.iter().zip(&source.details) {
             let maria_only = ["uuid", "inet6", "inet4"].contains(&detail.sql_type.as_str());
             let lacks = match (&column.collation, server.vendor) {
