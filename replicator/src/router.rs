@@ -5,7 +5,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use rowbus_model::row::{self, cell};
 use rowbus_model::schema::Action;
-use rowbus_model::{Change, Outside, Position, Result, Row, RowChange, Shape, Stale, TableName, Transaction};
+use rowbus_model::{
+    Cell, Change, Kind, Outside, Position, Result, Row, RowChange, Shape, Stale, TableName, Transaction, value,
+};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::batch::{Batch, Write};
@@ -17,6 +19,8 @@ struct Binding {
     place: Place,
     route: Route,
     adapter: Adapter,
+    /// Columns, and members of their `ENUM` or `SET`, that the target may have under another label.
+    garbled: Vec<(usize, usize)>,
 }
 
 /// By the shape's address, which the shape beside it keeps from being reused, and by the side of the split.
@@ -95,6 +99,23 @@ impl Router {
         outcome
     }
 
+    /// After [`check`](Self::check): the tables in which a row takes a label that the target may lack. A copy of
+    /// such a table can read the label, now that a row has it.
+    pub fn unlabelled(&self, transaction: &Transaction, ledger: &Ledger) -> Vec<TableName> {
+        let in_split = ledger.split_at(&transaction.stamp.id).is_some();
+        let takes = |change: &Change| {
+            let Change::Row(RowChange { shape, after: Some(row), .. }) = change else { return None };
+            let binding = self.bindings.get(&(address(shape), in_split))?.1.as_ref()?;
+            let has = |&(at, member): &(usize, usize)| match (cell(row, at), shape.columns[at].kind) {
+                (Cell::Value(bytes), Kind::Set { .. }) => value::int(bytes) >> (member % 64) & 1 == 1,
+                (Cell::Value(bytes), _) => value::int(bytes) == member as i128 + 1,
+                _ => false,
+            };
+            binding.garbled.iter().any(has).then(|| shape.name.clone())
+        };
+        transaction.changes.iter().filter_map(takes).collect()
+    }
+
     /// Adds to the batch the rows for which [`check`](Self::check) found a table.
     pub fn route(&self, transaction: Transaction, ledger: &Ledger, batch: &mut Batch) -> Result<()> {
         let id = &transaction.stamp.id;
@@ -104,7 +125,7 @@ impl Router {
         for change in transaction.changes {
             let Change::Row(RowChange { shape, before, after, cascades }) = change else { continue };
             let Some((_, Some(binding))) = self.bindings.get(&(address(&shape), in_split)) else { continue };
-            let Binding { place, route, adapter } = binding;
+            let Binding { place, route, adapter, .. } = binding;
             let before = before.map(|row| adapter.adapt(row)).transpose()?;
             let after = after.map(|row| adapter.adapt(row)).transpose()?;
             let lanes = batch.shares.len();
@@ -154,7 +175,10 @@ fn bind(shape: &Shape, ledger: &Ledger, layout: &Layout) -> Result<Binding, Stri
     };
     let adapter =
         Adapter::new(&shape.columns, &place.table).map_err(|why| format!("the target has drifted: {name} {why}"))?;
-    Ok(Binding { place: place.clone(), route: entry.route, adapter })
+    let columns = place.table.definition.columns.iter().zip(&shape.columns).enumerate();
+    let garbled =
+        columns.flat_map(|(at, (ours, logged))| ours.garbled_members(logged).into_iter().map(move |m| (at, m)));
+    Ok(Binding { place: place.clone(), route: entry.route, adapter, garbled: garbled.collect() })
 }
 
 fn is_cascaded_into(place: &Place) -> bool {

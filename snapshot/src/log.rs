@@ -78,7 +78,8 @@ pub struct Log {
 
 /// Near enough to its size in the store.
 fn size(frame: &Frame) -> usize {
-    frame.body.len() + 160
+    let names: usize = frame.tables.iter().map(|name| name.database.len() + name.table.len()).sum();
+    frame.body.len() + names + 2 * rowbus_model::codec::encode(&frame.after).len() + 32
 }
 
 impl State {

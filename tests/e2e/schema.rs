@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use rowbus_lab::{Flavor, Items, Outcome, Rig, each_flavor};
+use rowbus_lab::{Flavor, Items, Outcome, Rig, Server, each_flavor};
 
 const CHILDREN: u64 = 30_000;
 
@@ -85,5 +85,25 @@ fn pt_online_schema_change_under_writes_ends_equal() {
             assert!(rig.target.count("shop.item WHERE price = 3") > 4000);
             rig.cold_start_ends_equal();
         }
+    });
+}
+
+#[test]
+fn labels_that_catalogues_show_as_question_marks_arrive_whole() {
+    each_flavor(|flavor| {
+        let mut rig = Rig::new(flavor);
+        rig.source.run(
+            "CREATE TABLE shop.mood (id INT PRIMARY KEY, e ENUM('?', '🌲', 'it''s 🌊'), s SET('a', 'b', 'x🌲')) CHARSET utf8mb4; \
+             INSERT shop.mood VALUES (1, 1, 1), (2, 2, 6)",
+        );
+        let texts = |server: &Server| server.connect().list("SELECT HEX(CONCAT(e, s)) FROM shop.mood ORDER BY id");
+        rig.start();
+        assert_eq!(texts(&rig.target), texts(&rig.source));
+
+        // MySQL could not be asked for this label while no row had it.
+        rig.source.run("INSERT shop.mood VALUES (3, 3, 0)");
+        rig.bus.wait("east");
+        assert_eq!(texts(&rig.target), texts(&rig.source));
+        rig.bus.run(&["verify", "east", "--against", "snapshot"]).succeeds();
     });
 }

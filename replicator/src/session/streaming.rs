@@ -96,9 +96,15 @@ impl Session<'_> {
             self.spoil(&spoiled.tables).await?;
 
             let rows = self.batch.rows;
-            if let Err(misfit) = self.router.check(&transaction, &self.ledger, &self.layout) {
-                self.save_progress().await?;
-                return Err(Stop::At(stamp.id, misfit));
+            loop {
+                if let Err(misfit) = self.router.check(&transaction, &self.ledger, &self.layout) {
+                    self.save_progress().await?;
+                    return Err(Stop::At(stamp.id, misfit));
+                }
+                match self.router.unlabelled(&transaction, &self.ledger).as_slice() {
+                    [] => break,
+                    tables => self.spoil(tables).await?,
+                }
             }
             self.router.route(transaction, &self.ledger, &mut self.batch)?;
             if let Some(stream) = self.stream.as_ref().filter(|_| self.batch.rows > rows) {

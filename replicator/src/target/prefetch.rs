@@ -3,7 +3,7 @@
 //! One connection waits for each page that is not in the target's buffer pool, one after another. A second that only
 //! reads takes that wait off it. It is no more than a hint: nothing depends on it, and its failures are ignored.
 
-use rowbus_model::{Result, Row};
+use rowbus_model::{Result, Row, Vendor};
 use rowbus_mysql::Conn;
 use tokio::sync::mpsc;
 
@@ -33,6 +33,10 @@ impl Target {
 }
 
 async fn read_ahead(conn: &mut Conn, steps: Vec<Step>) -> Result<()> {
+    // On MariaDB, SHOW STATUS can garble the position that a Relay on that server is reading at the same moment.
+    if conn.server().vendor == Vendor::MariaDb {
+        return Ok(());
+    }
     let mut disk_reads = conn.query_row(DISK_READS).await?.parse::<u64>(1);
     for Step { table, write } in steps {
         let rows: Vec<Row> = match write {

@@ -76,6 +76,14 @@ impl Column {
         self.collation.as_deref().and_then(|collation| collation.split('_').next())
     }
 
+    /// The members that a catalogue showed with a `?` and that `logged`, from the binlog, has in full.
+    pub fn garbled_members(&self, logged: &Self) -> Vec<usize> {
+        let garbled = |(_, (ours, theirs)): &(usize, (&String, &String))| {
+            ours.contains('?') && ours != theirs && theirs.chars().any(|c| c > '\u{ffff}')
+        };
+        self.labels.iter().zip(&logged.labels).enumerate().filter(garbled).map(|(index, _)| index).collect()
+    }
+
     /// Whether a value of one is a value of the other, under the same name.
     pub fn holds_same(&self, other: &Self) -> bool {
         self.kind == other.kind && self.charset() == other.charset() && same_column_name(&self.name, &other.name)

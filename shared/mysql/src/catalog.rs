@@ -6,6 +6,7 @@ mod collations;
 mod columns;
 mod definitions;
 mod foreign_keys;
+mod labels;
 
 pub use collations::{Collations, collations};
 pub use definitions::definitions;

@@ -171,13 +171,13 @@ impl<'a> Replay<'a> {
             for child in children {
                 // A cascade from an earlier child may have reached this one.
                 if self.children[at].contains(&child) {
-                    self.act(link, action, &child.1, after, depth);
+                    self.act(link, action, &child.1, after.map(|after| [before, after]), depth);
                 }
             }
         }
     }
 
-    fn act(&mut self, link: &Link, action: Action, key: &Key, parent: Option<&Row>, depth: usize) {
+    fn act(&mut self, link: &Link, action: Action, key: &Key, parent: Option<[&Row; 2]>, depth: usize) {
         let slot = &self.slots[link.child][key];
         let (before, copies) = (slot.row.clone(), slot.copies);
         let after = match (action, parent) {
@@ -194,13 +194,17 @@ impl<'a> Replay<'a> {
         self.fire(link.child, &before, after.as_ref(), depth + 1);
     }
 
-    /// The child with the parent's values in its foreign key, or with NULLs. Its virtual columns are no longer known.
-    fn rewritten(&self, link: &Link, child: &Row, parent: Option<&Row>) -> Row {
+    /// The child with the parent's changed values in its foreign key, or with NULLs. Its virtual columns are no longer known.
+    fn rewritten(&self, link: &Link, child: &Row, parent: Option<[&Row; 2]>) -> Row {
         let virtual_columns = &self.ties.nodes[link.child].layout.virtual_columns;
         let mut row = RowBuilder::default();
         for (column, old) in cells(child).enumerate() {
             row.cell(match link.columns.iter().position(|&ours| ours == column) {
-                Some(at) => parent.map_or(Cell::Null, |parent| cell(parent, link.parent_columns[at])),
+                Some(at) => match parent.map(|images| images.map(|image| cell(image, link.parent_columns[at]))) {
+                    Some([before, after]) if before == after => old,
+                    Some([_, after]) => after,
+                    None => Cell::Null,
+                },
                 None if virtual_columns.contains(&column) => Cell::Absent,
                 None => old,
             });

@@ -44,7 +44,9 @@ impl<'a> Copier<'a> {
 
     pub async fn copy(mut self, mut selection: Selection, opened: Option<Copy>, head: Position) -> Result<Copied> {
         let part = &self.session.part;
-        let mut exact = Selection::from_iter(selection.names.extract_if(.., |name| self.pacing.needs_exact(name)));
+        // All or none, or two tables that are altered in turn could spoil each other's copy for ever.
+        let needs_exact = selection.names.iter().any(|name| self.pacing.needs_exact(name));
+        let mut exact = Selection::from_iter(selection.names.extract_if(.., |_| needs_exact));
         let copy = match opened {
             Some(copy) => copy,
             None => self.open(&selection, head, false).await?,

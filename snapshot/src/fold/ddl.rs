@@ -10,9 +10,10 @@
 //! | anything else | stale | stale |
 
 use rowbus_model::ddl::Rows;
+use rowbus_model::schema::Generated;
 use rowbus_model::{Ddl, Effect, Position, Result, TableName};
 
-use super::tables::Tables;
+use super::tables::{Held, Tables};
 use crate::generation::Doubt;
 use crate::rows::Draft;
 
@@ -30,7 +31,10 @@ impl Tables<'_> {
             Effect::CreateTable { table, if_not_exists: true, .. } if self.held.contains_key(table) => {}
             Effect::CreateTable { table, .. } => self.rewrite(table)?,
             Effect::Alter { table, rows, rename_to, others, permutes } => {
-                if *rows == Rows::Kept && !permutes && others.is_empty() && self.held.contains_key(table) {
+                // An ALTER that copies the table computes its stored columns again, under its own settings.
+                let computes = |held: &Held| held.definition.details.iter().any(|d| d.generated == Generated::Stored);
+                let keeps = self.held.get(table).is_some_and(|held| !computes(held));
+                if *rows == Rows::Kept && !permutes && others.is_empty() && keeps {
                     self.redefine(table, &ddl.sql);
                 } else {
                     [table].into_iter().chain(others).try_for_each(|name| self.rewrite(name))?;

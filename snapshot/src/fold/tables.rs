@@ -36,6 +36,9 @@ impl Held {
         if self.fitting.as_ref().is_some_and(|fitting| Arc::ptr_eq(fitting, shape)) {
             return true;
         }
+        if self.definition.columns.iter().zip(&shape.columns).any(|(a, b)| !a.garbled_members(b).is_empty()) {
+            self.doubt = self.doubt.max(Doubt::Wording);
+        }
         // After DDL on indexes, only the shape tells whether our key still identifies a row.
         let layout = &self.draft.layout;
         let key_holds = self.doubt == Doubt::None || !layout.is_keyed() || layout.key == shape.key;

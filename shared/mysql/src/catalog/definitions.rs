@@ -8,7 +8,7 @@ use rowbus_model::schema::{ForeignKey, Index, IndexPart};
 use rowbus_model::{Definition, Fault, Result, TableName, Vendor};
 
 use super::foreign_keys::{self, Reference};
-use super::{among, columns};
+use super::{among, columns, labels};
 use crate::conn::EXACT_RESULTS;
 use crate::{Conn, Error, TextRow, sql};
 
@@ -23,7 +23,8 @@ pub async fn definitions(conn: &mut Conn, names: &[TableName]) -> Result<Vec<Def
     for database in sorted.chunk_by(|a, b| a.database == b.database) {
         for batch in database.chunks(BATCH) {
             for (name, facts) in gather(conn, batch).await? {
-                let Some(definition) = facts.into_definition(&name, conn.server().vendor)? else { continue };
+                let Some(mut definition) = facts.into_definition(&name, conn.server().vendor)? else { continue };
+                labels::restore(conn, &mut definition).await?;
                 references.insert(name.clone(), foreign_keys::parse(&name, &definition.create));
                 found.insert(name, definition);
             }
