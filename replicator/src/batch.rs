@@ -147,7 +147,7 @@ pub struct Batch {
 
 impl Batch {
     /// Up to three are in memory at once.
-    const MAX_BYTES: usize = 80 << 20;
+    const MAX_BYTES: usize = 112 << 20;
     const BYTES_TO_MERGE_A_ROW: usize = 200;
 
     pub fn new(lanes: usize) -> Self {

@@ -27,6 +27,8 @@ use crate::shelf::{Need, Resync};
 /// this size and a quarter of the rows', or this age.
 const UNFOLDED_BYTES: u64 = 256 << 20;
 const UNFOLDED_AGE: Duration = Duration::from_mins(10);
+/// Log that came in faster than this was a backlog, which replicators are still applying.
+const BURST: Duration = Duration::from_secs(30);
 
 /// Why a round did not finish.
 enum Stop {
@@ -108,10 +110,12 @@ impl<'a> Compactor<'a> {
             return is_narrowed;
         }
         let mut wanted = shelf.needs().into_iter().filter_map(|need| need.at_least).chain(shelf.pressed_to());
+        let behind_for = self.behind_since.get_or_insert_with(Instant::now).elapsed();
+        let unfolded = self.log.total_bytes().saturating_sub(newest.folded_bytes);
         is_narrowed
             || wanted.any(|position| head.covers(&position) && !newest.position.covers(&position))
-            || self.log.total_bytes().saturating_sub(newest.folded_bytes) > UNFOLDED_BYTES.max(newest.bytes() / 4)
-            || self.behind_since.get_or_insert_with(Instant::now).elapsed() > UNFOLDED_AGE
+            || (unfolded > UNFOLDED_BYTES.max(newest.bytes() / 4) && behind_for > BURST)
+            || behind_for > UNFOLDED_AGE
     }
 
     /// What to ask the source for now, if anything. It always reaches every database, and the tables not yet known.
