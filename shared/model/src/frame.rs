@@ -253,6 +253,34 @@ mod tests {
         assert_eq!(reader.read(&narrowed).unwrap()[0].changes, expected);
     }
 
+    /// The checksum is right, so only the parsers stand in the way. `ROWBUS_FUZZ_ROUNDS` makes it longer.
+    #[test]
+    fn a_damaged_body_is_refused_or_gives_whole_rows() {
+        let rounds = std::env::var("ROWBUS_FUZZ_ROUNDS").map_or(5000, |rounds| rounds.parse().unwrap());
+        let (_, frame) = sample();
+        let (plain, mut random, mut refused) = (codec::unpack(&frame.body).unwrap(), fastrand::Rng::with_seed(3), 0);
+        for _ in 0..rounds {
+            let mut body = plain.to_vec();
+            for _ in 0..random.usize(1..4) {
+                let at = random.usize(..body.len());
+                match random.u8(..3) {
+                    0 => body[at] = random.u8(..),
+                    1 => body.insert(at, random.u8(250..)),
+                    _ => body.truncate(at + 1),
+                }
+            }
+            let body = codec::pack(&body);
+            assert!(crate::Block(body.clone()).rows(1).iter().flatten().all(|row| is_whole(row, 1)));
+            let read = FrameReader::default().read(&Frame { body, ..frame.clone() });
+            refused += usize::from(read.is_err());
+            for change in read.iter().flatten().flat_map(|transaction| &transaction.changes) {
+                let Change::Row(RowChange { shape, before, after, .. }) = change else { continue };
+                assert!(before.iter().chain(after).all(|row| is_whole(row, shape.columns.len())));
+            }
+        }
+        assert!(0 < refused && refused < rounds);
+    }
+
     #[test]
     fn a_flipped_bit_is_always_noticed() {
         let (_, frame) = sample();
