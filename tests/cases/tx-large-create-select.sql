@@ -4,7 +4,7 @@ CREATE TABLE n (i INT PRIMARY KEY);
 INSERT n VALUES (0),(1),(2),(3),(4),(5),(6),(7),(8),(9);
 CREATE TABLE m (i INT) ENGINE=MyISAM;
 -- @live
-CREATE TABLE big (PRIMARY KEY (id)) SELECT a.i*100+b.i*10+c.i id, REPEAT(MD5(a.i),150) s FROM n a, n b, n c;
+CREATE TABLE big (PRIMARY KEY (id)) SELECT a.i*100+b.i*10+c.i id, REPEAT(SHA2(a.i, 256), 75) s FROM n a, n b, n c;
 XA START 'q';
 UPDATE big SET id=id+1000;
 SAVEPOINT s;

@@ -99,13 +99,17 @@ impl Items {
         let (table, ids) = (self.table.clone(), first_id..=self.rows + 100);
         Background::repeat(move || {
             let [updated, deleted, inserted] = [(); 3].map(|()| random.u64(ids.clone()));
-            client.run(&format!(
+            let transaction = format!(
                 "BEGIN; UPDATE {table} SET n = n + 1 WHERE id = {updated}; DELETE FROM {table} WHERE id = {deleted}; \
                  INSERT IGNORE INTO {table} (id, n, note) VALUES ({inserted}, 0, 'new'); COMMIT"
-            ));
+            );
+            // An online schema change can make a writer the loser of a deadlock, as it does in production.
+            client.run_tolerating(&transaction, &[DEADLOCK]);
         })
     }
 }
+
+const DEADLOCK: u16 = 1213;
 
 fn noise(bytes: u64) -> String {
     format!("TO_BASE64(RANDOM_BYTES({bytes}))")
