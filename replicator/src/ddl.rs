@@ -55,7 +55,7 @@ pub fn decide(
     let act = |action, edits| Decision { action: Some(action), edits, stale: Vec::new(), decidable: true };
     let removed = |names: &[TableName]| names.iter().map(|name| (name.clone(), None)).collect();
     let copy_instead = || {
-        let behind = |name: &&TableName| matches!(standing(name), Standing::Live | Standing::Absent);
+        let behind = |name: &&TableName| standing(name).is_behind();
         // Their children's foreign keys may have changed with them.
         let tables = ddl.effect.tables().into_iter().flat_map(|name| layout.children(name).chain([name]));
         Decision { stale: tables.filter(behind).cloned().collect(), ..Decision::default() }
@@ -155,7 +155,7 @@ fn rearrange(
         decision.stale.extend(layout.children(from).cloned());
     }
     let renamed = |name: TableName| renames.iter().find(|(from, _)| *from == name).map_or(name, |(_, to)| to.clone());
-    let behind = |name: &TableName| matches!(standing(name), Standing::Live | Standing::Absent);
+    let behind = |name: &TableName| standing(name).is_behind();
     decision.stale = decision.stale.into_iter().filter(|n| behind(n) && !drops.contains(n)).map(renamed).collect();
     decision.action = (drops.len() + renames.len() > 0).then_some(Action::Rearrange { drops, renames });
     decision

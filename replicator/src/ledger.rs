@@ -102,6 +102,13 @@ pub enum Standing {
     Unfollowed,
 }
 
+impl Standing {
+    /// Whether the name is streaming and has yet to get the transaction.
+    pub fn is_behind(self) -> bool {
+        matches!(self, Self::Live | Self::Absent)
+    }
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct Ledger {
     pub header: Header,

@@ -74,7 +74,7 @@ impl Router {
                 Change::Ddl(ddl) => spoiled.tables.extend(ddl.effect.tables().into_iter().flat_map(altered)),
             }
         }
-        spoiled.tables.retain(|name| matches!(ledger.standing(name, split), Standing::Live | Standing::Absent));
+        spoiled.tables.retain(|name| ledger.standing(name, split).is_behind());
         spoiled
     }
 

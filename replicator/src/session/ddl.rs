@@ -12,7 +12,7 @@ use rowbus_net::{CopyRequest, Origin};
 
 use super::{Session, Step, Stop};
 use crate::ddl::{Decision, decide};
-use crate::ledger::{Intent, Standing};
+use crate::ledger::Intent;
 use crate::target::{Table, fingerprint, part_names};
 
 impl Session<'_> {
@@ -24,7 +24,7 @@ impl Session<'_> {
             return Ok(());
         }
         let split = self.ledger.split_at(id);
-        let behind = |name: &&TableName| matches!(self.ledger.standing(name, split), Standing::Live | Standing::Absent);
+        let behind = |name: &&TableName| self.ledger.standing(name, split).is_behind();
         let mut names: Vec<TableName> = ddl.effect.tables().into_iter().filter(behind).cloned().collect();
         let mut before = self.catalog.tables(&mut self.store.conn, &names).await?;
         let taken = before.iter().map(|table| table.name().clone()).collect();
